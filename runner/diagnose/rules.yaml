@@ -398,7 +398,7 @@
   message: the first product is wrong[^\n]*\nfp32 \S+ \S+ \S+ relative error 1\.\de\+00
   facts: {name: XLA CPU}
   cause: the CPU runtime of torch-xla 2.9 is known to reuse the right operand of an earlier product of the same shape
-  fix: it is a fault of that runtime, not of this machine; on a CPU, use target cpu
+  fix: set XLA_FLAGS=--xla_cpu_use_xnnpack=false; the fault is in that runtime, not in this machine
 
 - id: tf32-override
   message: &inexact (?m)error \d\.\de|^float32 \w+ (runs in|is wrong)

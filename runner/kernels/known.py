@@ -26,6 +26,7 @@ class KnownFault:
     explanation: str
     dtypes: tuple[str, ...] = ("fp32", *HALVES)
     within: float = math.inf  # it explains errors of up to this many times their limit, or any in a HARSH sample
+    spares: tuple[str, ...] = ()  # families that answer to one of `families` too, but cannot have it
 
 
 KNOWN = (
@@ -73,6 +74,15 @@ KNOWN = (
         rf"operand 0: {INACCURATE}",
         "the gradient of a padded average pool is wrong for a channels-last input; call contiguous() on it, or "
         "update torch",
+    ),
+    KnownFault(
+        "xla-stale-weight",
+        ("xla",),
+        rf"(mm|linear)\[updated\]\(.*: output 1: {INACCURATE}",
+        "on a CPU, a large product goes on using a weight's old values after it has changed; "
+        "set XLA_FLAGS=--xla_cpu_use_xnnpack=false",
+        ("fp32",),
+        spares=("tpu",),
     ),
     KnownFault(
         "xla-elu-gradient",
@@ -171,6 +181,7 @@ KNOWN = (
 
 
 def known_fault(families: tuple[str, ...], dtype: str, symptom: str, severity: float) -> KnownFault | None:
-    here = (fault for fault in KNOWN if dtype in fault.dtypes and not set(families).isdisjoint(fault.families))
+    own = set(families)
+    here = (fault for fault in KNOWN if dtype in fault.dtypes and own & {*fault.families} and not own & {*fault.spares})
     severity = 0 if re.match(HARSH, symptom) else severity
     return next((fault for fault in here if severity <= fault.within and re.match(fault.symptom, symptom)), None)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 GUARD = 768.0  # finite, as arithmetic on a NaN leaves no trace; large, so that reading it spoils a result
 PAD = 8  # elements: rows stay aligned to 16 bytes, which fused GPU kernels demand
+EXPANDED = "expanded gradient"  # of a trial: operands are contiguous, and all rows of the gradient are one in memory
 
 Shape = tuple[int, ...]
 View = Callable[[Tensor], Tensor]
@@ -55,6 +56,11 @@ LAYOUTS: dict[str, Layout] = {
 }
 
 
+def first_row(tensor: Tensor) -> Tensor:
+    """A view of the same shape with a stride of zero, in which every row is the first."""
+    return tensor[:1].expand_as(tensor) if tensor.dim() else tensor
+
+
 @dataclass(frozen=True)
 class Placed:
     """An operand on the device, and its buffer as it was sent."""
@@ -73,9 +79,9 @@ class Placed:
 
 
 def place(values: Tensor, layout: str, position: int, dtype: torch.dtype, device: torch.device) -> Placed:
-    """`layout` is a key of LAYOUTS, followed by ` first` or ` rest` if the other operands stay contiguous."""
+    """`layout` is EXPANDED or a key of LAYOUTS, followed by ` first` or ` rest` if the others stay contiguous."""
     name, _, which = layout.partition(" ")
-    if not values.dim() or which == ("rest" if position == 0 else "first"):
+    if not values.dim() or layout == EXPANDED or which == ("rest" if position == 0 else "first"):
         name = "contiguous"
     shape, view = LAYOUTS[name](tuple(values.shape))
     sent = values

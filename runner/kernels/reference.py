@@ -11,6 +11,7 @@ from torch import Tensor
 
 from runner.backends.watching import Ops
 from runner.kernels.finding import Finding
+from runner.kernels.layouts import first_row
 from runner.kernels.table import Op, Operand, Sample
 from runner.kernels.values import Source
 
@@ -59,10 +60,15 @@ class Sensitivity:
 
 
 class Reference:
-    """One sample in one range. Every layout of it shares this."""
+    """One sample in one range. Every layout of it shares this.
 
-    def __init__(self, op: Op, sample: Sample, values: str, dtype: torch.dtype, seed: int) -> None:
-        self.op, self.sample, self.values = op, sample, values
+    If `expanded`, the gradient that comes in repeats its first row, as it does from a sum over the batch.
+    """
+
+    def __init__(
+        self, op: Op, sample: Sample, values: str, dtype: torch.dtype, seed: int, expanded: bool = False
+    ) -> None:
+        self.op, self.sample, self.values, self.expanded = op, sample, values, expanded
         self._source = Source(seed, f"{op.name} {sample} {values}", dtype)
         self.operands = self._draw()
         self.upstream: Results = {}
@@ -114,7 +120,8 @@ class Reference:
 
         def upstream(name: str, output: Tensor) -> Tensor:
             if name not in gradients:
-                gradients[name] = self._source.draw(Operand(tuple(output.shape), "nonzero"))
+                drawn = self._source.draw(Operand(tuple(output.shape), "nonzero"))
+                gradients[name] = first_row(drawn) if self.expanded else drawn
             return gradients[name].clone()
 
         copies = [operand.clone() for operand in operands]

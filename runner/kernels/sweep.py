@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from runner.backends import Backend
 from runner.kernels.finding import Finding, worst
 from runner.kernels.known import known_fault
+from runner.kernels.layouts import EXPANDED
 from runner.kernels.reference import Reference
 from runner.kernels.refusal import is_refusal
 from runner.kernels.table import Op, Sample
@@ -29,6 +30,8 @@ def variants(op: Op, sparing: bool) -> Iterator[tuple[Sample, str, list[str]]]:
         yield sample, op.ranges[0], ["contiguous", *itertools.islice(turns, 0 if sparing else 1)]
     for sample, values in itertools.product(op.samples[:1], op.ranges[1:]):
         yield sample, values, ["contiguous"]
+    if op.samples and op.backward and not sparing:
+        yield op.samples[0], op.ranges[0], [EXPANDED]
 
 
 class Sweep:
@@ -68,7 +71,7 @@ class Sweep:
             for sample, values, layouts in variants(op, self._backend.compiles_each_shape):
                 if op.name not in self.failures:
                     with trusted():
-                        reference = Reference(op, sample, values, dtype, self._seed)
+                        reference = Reference(op, sample, values, dtype, self._seed, expanded=EXPANDED in layouts)
                     trials = (Trial(self._backend, dtype, reference, layout) for layout in layouts)
                     yield from (trial for trial in trials if op.name not in self.failures)
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from runner.backends import Backend
 from runner.kernels.finding import Finding
 from runner.kernels.laws import follows
-from runner.kernels.layouts import Placed, place
+from runner.kernels.layouts import Placed, first_row, place
 from runner.kernels.limits import identical, judge
 from runner.kernels.reference import Reference, Results, evaluate
 from runner.numerics.trusted import trusted
@@ -66,7 +66,7 @@ class Trial:
 
     def _upstream(self, values: Tensor) -> Tensor:
         placed = place(values, self.layout, 1, self._dtype, self._backend.device)
-        return placed.view(placed.buffer)
+        return first_row(placed.buffer) if self.reference.expanded else placed.view(placed.buffer)
 
     def _dirty_memory(self) -> None:
         """Leave NaN in blocks that the results are likely to get, so that an element which is never set shows."""

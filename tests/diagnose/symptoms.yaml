@@ -217,7 +217,7 @@ xla-stale-operand:
   - case: throughput[xla,fp32]
     fails: "the first product is wrong, against float64 on the CPU\nfp32 [256, 1024, 256]: relative error 1.4e+00, limit 2.0e-05"
     target: {name: XLA CPU, families: [xla]}
-    says: earlier product
+    says: xla_cpu_use_xnnpack=false
 cudnn-attention:
   - case: kernels[cuda,attention,bf16]
     fails: "attention[cudnn]([2, 192, 64]), contiguous, normal values: gradient of operand 0: 64 are wrongly NaN, infinite or finite"

@@ -1,5 +1,9 @@
 """Each recorded fault, shown without the sweep on the release in which it was found."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.nn import functional
@@ -32,6 +36,13 @@ def test_a_fault_explains_only_its_own_backend_dtype_and_size_of_error():
     assert known_fault(("xla",), "fp32", symptom, 2) is None
     assert known_fault(("xla",), "bf16", symptom, 50) is None
     assert known_fault(("xla",), "bf16", symptom.replace("130", "65537"), 50).name == "xla-half-sums"
+
+
+def test_a_fault_of_the_cpu_runtime_of_xla_is_not_excused_on_a_tpu():
+    symptom = "mm[updated]([272, 1024], [1024, 264]), contiguous, unit values: output 1: 9 of 80 elements are wrong,"
+    assert known_fault(("xla",), "fp32", symptom, 1e5).name == "xla-stale-weight"
+    assert known_fault(("tpu", "xla"), "fp32", symptom, 1e5) is None
+    assert known_fault(("xla",), "fp32", symptom.replace("output 1", "output 0"), 1e5) is None
 
 
 def explained_on_cuda(family, name, result, finding):
@@ -112,3 +123,16 @@ def test_the_faults_of_torch_xla():
     assert functional.conv1d(signal, full(1, 8, 1, 17, dtype=torch.float16)).cpu()[0, 0, 0] == 2048
     terms = torch.tensor([256.0, *[1.0] * 16], dtype=torch.bfloat16)
     assert terms.to(device).sum().item() < terms.sum().item() == 272
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize(("flags", "found"), [("", ["xla-stale-weight"]), ("--xla_cpu_use_xnnpack=false", [])])
+def test_the_sweep_finds_the_stale_weight_of_xla_and_the_advised_flag_cures_it(flags, found):
+    script = (
+        "from tests.kernels.planted import ops_named, swept\n"
+        "sweep = swept(ops_named('matmul', 'mm[updated]', target='xla'), target='xla')\n"
+        "print(sweep.compared.total(), list(sweep.failures), list(sweep.known))"
+    )
+    environment = os.environ | {"XLA_FLAGS": flags}
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.stdout.strip() == f"1 [] {found}", done.stderr

@@ -153,6 +153,62 @@ def test_a_long_product_that_adds_to_what_its_memory_held(name):
     assert "NaN" in caught("matmul", name, "fp32", replacing(name, wrong, longer(2**15, -1)))
 
 
+@pytest.mark.parametrize(
+    ("family", "name", "kernel", "position"),
+    [
+        ("matmul", "mm[updated]", "mm", 1),
+        ("matmul", "bmm[updated]", "bmm", 1),
+        ("matmul", "linear[updated]", "addmm", 2),
+        ("conv", "conv2d[updated]", "convolution", 1),
+    ],
+)
+def test_a_library_that_keeps_a_copy_of_a_weight_by_its_address(family, name, kernel, position):
+    packed = {}
+
+    def wrong(op, *args):
+        weight = args[position]  # it is held, so no other tensor gets its address by chance
+        _, copy = packed.setdefault(weight.data_ptr(), (weight, weight.clone()))
+        return op(*args[:position], copy, *args[position + 1 :])
+
+    failure = caught(family, name, "fp32", replacing(kernel, wrong))
+    assert [line.split(":")[0].strip() for line in failure.splitlines()[1:]] == ["output 1"]
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "kernel"),
+    [
+        ("matmul", "mm", "mm"),
+        ("conv", "conv2d", "convolution_backward"),
+        ("attention", "attention[flash]", f"{FLASH}_backward"),
+        ("norm", "layer_norm", "native_layer_norm_backward"),
+        ("softmax", "softmax", "_softmax_backward_data"),
+        ("elementwise", "gelu", "gelu_backward"),
+        ("pooling", "avg_pool2d", "avg_pool2d_backward"),
+    ],
+)
+def test_a_backward_kernel_that_misreads_an_expanded_gradient(family, name, kernel):
+    def wrong(op, upstream, *args, **kwargs):
+        return op(torch.cat([upstream[:1], torch.zeros_like(upstream[1:])]), *args, **kwargs)
+
+    fault = replacing(kernel, wrong, lambda upstream, *args, **kwargs: upstream.stride(0) == 0)
+    assert "expanded gradient" in caught(family, name, "fp32", fault)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "kernel"),
+    [
+        *(("elementwise", name, name) for name in ("rsub", "ones_like", "full_like", "arange", "linspace", "eye")),
+        ("elementwise", "prelu", "_prelu_kernel"),
+        ("elementwise", "floor_divide[int64]", "floor_divide"),
+        ("elementwise", "bitwise_or[int64]", "bitwise_or"),
+        ("indexing", "select", "select_backward"),
+        ("sort", "histc", "histc"),
+    ],
+)
+def test_one_bad_element_in_the_small_ops_between_layers(family, name, kernel):
+    caught(family, name, "fp32", replacing(kernel, spoiling(one_element)))
+
+
 def test_an_output_that_depends_on_used_memory():
     def wrong(op, x):
         return torch.empty_like(x).mul_(0).add_(op(x))
@@ -168,6 +224,9 @@ def test_an_output_that_depends_on_used_memory():
         ("matmul", "bmm", "bmm", longer(2**16, 0)),
         ("matmul", "bmm", "bmm", longer(2**16, 2, operand=1)),
         ("matmul", "addmm", "addmm", longer(2**16, 1, operand=1)),
+        ("matmul", "addmv", "addmv", longer(2**15, 1, operand=1)),
+        ("matmul", "addbmm", "addbmm", longer(2**15, 2, operand=1)),
+        ("conv", "conv_transpose3d", "convolution", longer(2**16, 1, operand=1)),
         ("softmax", "softmax", "_softmax", longer(2**16, 1)),
         ("softmax", "log_softmax", "_log_softmax_backward_data", longer(2**16, 0)),
         ("reduction", "sum", "sum", longer(2**16, 0)),

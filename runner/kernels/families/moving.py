@@ -59,6 +59,7 @@ def indexing(backend: Backend, precision: Precision) -> Iterator[Op]:
         Sample((PAST_16, 2), indices(PAST_16, PAST_16)),
     )
     yield _exact("index", lambda x, at: x[:, at - x.shape[1]], Sample((5, 33, 7), indices(33, 20)))
+    yield _exact("select", lambda x: x[:, 3].clone(), Sample((5, 33, 7)))
     picks = Sample(SHAPE, mask(*SHAPE)), Sample((PAST_16,), mask(PAST_16))
     yield _exact("index[mask]", lambda x, kept: x[kept], *picks)
     yield _exact("masked_select", torch.masked_select, *picks)
@@ -152,6 +153,9 @@ def sort(backend: Backend, precision: Precision) -> Iterator[Op]:
         "unique", torch.unique, Sample(indices(300, 9, 65), return_inverse=True, return_counts=True), backward=False
     )
     yield _exact("bincount", torch.bincount, Sample(indices(300, 1025)), Sample(indices(3, PAST_16)), backward=False)
+    yield _exact("isin", torch.isin, *(Sample(indices(300, *SHAPE), indices(300, n)) for n in (3, 200)), backward=False)
+    centred = Sample((9, 31), bins=17, min=-4.25, max=4.25)  # a value near an edge may rightly fall in either bin
+    yield _exact("histc", torch.histc, centred, ranges=["halves"], backward=False)
     yield _exact(
         "searchsorted",
         lambda x: torch.searchsorted(torch.arange(-8, 8, device=x.device).to(x.dtype), x),

@@ -45,6 +45,7 @@ FUNCTIONS = [
     Function("add", options={"other": 0.75}),
     Function("mul", options={"other": 1.5}),
     Function("div", options={"other": 3}),
+    Function("rsub", options={"other": 1}),
     Function("pow", options={"exponent": 2}),
     Function("pow", BOUNDED, options={"exponent": 3}),
     Function("pow", ["positive"], ["unit"]),
@@ -83,6 +84,14 @@ COMPARISONS = [
     Function(name, ("halves", "special"), [None], kind=Kind.EXACT) for name in ("eq", "ne", "lt", "le", "gt", "ge")
 ]
 COMPARISONS += [Function(name, ["special"], kind=Kind.EXACT) for name in ("isnan", "isinf", "isfinite")]
+FACTORIES: dict[str, Callable[[Tensor], Tensor]] = {
+    "zeros_like": torch.zeros_like,
+    "ones_like": torch.ones_like,
+    "full_like": lambda x: torch.full_like(x, -1.5),
+    "arange": lambda x: torch.arange(3, 2 * len(x), 2, device=x.device),
+    "linspace": lambda x: torch.linspace(-4, 4, 33, dtype=x.dtype, device=x.device),
+    "eye": lambda x: torch.eye(*x.shape, dtype=x.dtype, device=x.device),
+}
 
 
 def _op(function: Function, backward: bool = True) -> Op:
@@ -110,9 +119,15 @@ def elementwise(backend: Backend, precision: Precision) -> Iterator[Op]:
         "where", torch.where, [Sample(mask(*SHAPE), SHAPE, SHAPE)], [Sample(mask(PAST_16), (PAST_16,), ())], Kind.EXACT
     )
     yield Op("glu", functional.glu, [Sample((33, 130))], kind=Kind.POINTWISE)
+    yield Op("prelu", functional.prelu, [Sample(SHAPE, SHAPE[1:])], kind=Kind.POINTWISE)
     whole = [Sample(indices(2**15, *SHAPE), indices(2**15, *SHAPE))]
-    for name in ("add", "mul", "bitwise_and", "bitwise_xor"):
+    for name in ("add", "mul", "bitwise_and", "bitwise_or", "bitwise_xor"):
         yield Op(f"{name}[int64]", getattr(torch, name), whole, kind=Kind.EXACT, backward=False)
+    for name in ("floor_divide", "remainder"):
+        positions = [Sample(indices(2**15, *SHAPE), other=7)]
+        yield Op(f"{name}[int64]", getattr(torch, name), positions, kind=Kind.EXACT, backward=False)
+    for name, make in FACTORIES.items():
+        yield Op(name, make, more=[Sample(SHAPE), Sample((PAST_16, 2))], kind=Kind.EXACT, layouts=(), backward=False)
 
 
 def _writing(name: str, call: Callable[..., Any], *samples: Sample, **fields: Any) -> Op:

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from runner.backends import Backend
+from runner.kernels.families.updated import updated
 from runner.kernels.table import MIXED, PAST_15, PAST_16, PAST_16_EVEN, STRIDED, Op, Sample, constant
 from runner.numerics.precision import Precision
 
@@ -14,12 +15,19 @@ RANGES = ("unit", "tiny", "vast", "positive")
 SIZES = [(1, 1, 1), (1, 67, 35), (35, 67, 1), (33, 1, 17), (7, 5, 3), (16, 16, 16), (31, 32, 33), (63, 65, 64)]
 SIZES += [(128, 128, 128), (127, 129, 65), (257, 40, 255), (8, 1025, 24), (24, 4096, 8), (5, 0, 7)]
 LONG = [(3, PAST_15, 4), (2, PAST_16_EVEN, 3), (PAST_16, 3, 2), (2, 3, PAST_16)]
+LARGE = (272, 1024, 264)
 
 
 def matmul(backend: Backend, precision: Precision) -> Iterator[Op]:
     def product(name: str, *samples: Sample, more: list[Sample] | None = None) -> Op:
         call = getattr(torch, name, None) or getattr(functional, name)
         return Op(name, call, samples, more or (), ranges=RANGES, layouts=(*STRIDED, *MIXED))
+
+    # Libraries change kernels with the size of a product. Emulated, one of a model's size would take too long.
+    m, k, n = LARGE if backend.native(precision.name) else (33, 48, 40)
+    yield updated(backend, torch.mm, Sample((m, k), (k, n)))
+    yield updated(backend, torch.bmm, Sample((3, 33, 24), (3, 24, 40)))
+    yield updated(backend, functional.linear, Sample((m, k), (n, k), (n,)))
 
     plain = [
         product("mm", Sample((65, 48), (48, 72)), more=[Sample((m, k), (k, n)) for m, k, n in SIZES]),
@@ -29,6 +37,8 @@ def matmul(backend: Backend, precision: Precision) -> Iterator[Op]:
         product("linear", Sample((2, 33, 48), (40, 48), (40,)), Sample((5, 33), (17, 33))),
         product("mv", Sample((257, 65), (65,))),
         product("dot", Sample((129,), (129,))),
+        product("addmv", more=[Sample((257,), (257, 33), (33,), beta=2)]),
+        product("addbmm", more=[Sample((33, 40), (3, 33, 24), (3, 24, 40))]),
     ]
     yield from plain
     long = {
@@ -39,10 +49,10 @@ def matmul(backend: Backend, precision: Precision) -> Iterator[Op]:
         "linear": [Sample((m, k), (n, k), (n,)) for m, k, n in LONG[:1]],
         "mv": [Sample((3, PAST_16), (PAST_16,)), Sample((PAST_16, 3), (3,))],
         "dot": [Sample((PAST_16,), (PAST_16,))],
+        "addmv": [Sample((3,), (3, PAST_16), (PAST_16,))],
+        "addbmm": [Sample((m, n), (1, m, k), (1, k, n)) for m, k, n in LONG[:1]],
     }
     yield from (op.also(*long[op.name], ranges=["ends"], layouts=["transposed", "transposed rest"]) for op in plain)
-    yield product("addmv", more=[Sample((257,), (257, 33), (33,), beta=2)])
-    yield product("addbmm", more=[Sample((33, 40), (3, 33, 24), (3, 24, 40))])
     yield product("outer", more=[Sample((65,), (33,))])
     yield product("matmul", Sample((2, 3, 17, 24), (3, 24, 33)), more=[Sample((33,), (4, 33, 17))])
     yield Op("einsum", lambda *pair: torch.einsum("bihd,bjhd->bhij", *pair), [Sample((2, 17, 3, 8), (2, 33, 3, 8))])

@@ -6,6 +6,7 @@ from typing import Any
 from torch.nn import functional
 
 from runner.backends import Backend
+from runner.kernels.families.updated import updated
 from runner.kernels.table import PAST_16, STRIDED, Kind, Op, Sample
 from runner.numerics.precision import Precision
 
@@ -39,6 +40,7 @@ def _convolutions(rank: int, transposed: bool) -> Op:
 
 
 def conv(backend: Backend, precision: Precision) -> Iterator[Op]:
+    yield updated(backend, functional.conv2d, Sample((2, 16, 11, 10), (16, 16, 3, 3), (16,)))
     ops = {op.name: op for op in (_convolutions(rank, flag) for flag in (False, True) for rank in EXTENTS)}
     yield from ops.values()
     yield ops["conv2d"].also(
@@ -68,6 +70,7 @@ def conv(backend: Backend, precision: Precision) -> Iterator[Op]:
         "conv3d": [Sample((1, 1, 1, 2, 1), (PAST_16, 1, 1, 1, 1))],
         "conv_transpose1d": [Sample((1, 2, 2), (2, PAST_16, 1)), Sample((1, 1, PAST_16), (1, 1, 2))],
         "conv_transpose2d": [Sample((1, 2, 2, 1), (2, PAST_16, 1, 1))],
+        "conv_transpose3d": [Sample((1, 1, 1, 2, 1), (1, PAST_16, 1, 1, 1))],
     }
     yield from (ops[name].also(*samples, ranges=["ends"], layouts=()) for name, samples in long.items())
     yield ops["conv1d"].also(Sample((PAST_16, 1, 2), (1, 1, 2)), layouts=(), backward=False)
