@@ -421,6 +421,12 @@
   cause: the fp16 convolutions of GTX 16 cards are known to give NaN with some releases of cuDNN
   fix: compute in fp32 on this card, or try a torch with a newer cuDNN
 
+- id: fp16-norms
+  message: (rms|batch)_norm\(.*\n.*wrongly NaN
+  facts: {case: '.*,norm,fp16\b.*', family: cpu, torch: '2\.[4-8]\..*'}
+  cause: older releases of torch overflow fp16 inside rms_norm and batch_norm; this is {torch}, and the fault is not the machine's
+  fix: update torch to 2.9 or newer, or keep norms in float32
+
 - id: cudnn-attention
   message: (?i)cudnn.*gradient.*\bnan\b
   facts: {case: '.*,attention,(bf16|fp16)\b.*', family: cuda}

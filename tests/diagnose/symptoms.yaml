@@ -218,6 +218,12 @@ xla-stale-operand:
     fails: "the first product is wrong, against float64 on the CPU\nfp32 [256, 1024, 256]: relative error 1.4e+00, limit 2.0e-05"
     target: {name: XLA CPU, families: [xla]}
     says: xla_cpu_use_xnnpack=false
+fp16-norms:
+  - case: kernels[cpu,norm,fp16]
+    fails: "rms_norm([2, 33, 65]), contiguous, small values, seed 0\n  gradient of operand 0: 4,290 of 4,290 elements are wrongly NaN"
+    machine: {packages: {torch: 2.4.1}}
+    target: {families: [cpu]}
+    says: update torch to 2.9
 cudnn-attention:
   - case: kernels[cuda,attention,bf16]
     fails: "attention[cudnn]([2, 192, 64]), contiguous, normal values: gradient of operand 0: 64 are wrongly NaN, infinite or finite"
