@@ -41,7 +41,8 @@ class Worker:
             env={name: value for name, value in merged.items() if value is not None},
             start_new_session=True,  # Ctrl-C is the parent's to handle
         )
-        self._messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        # Not a SimpleQueue: in Python 3.10 and 3.11 its `get` waits for ever if a signal takes it past its timeout.
+        self._messages: queue.Queue[dict[str, Any]] = queue.Queue()
         self._listener = threading.Thread(target=self._listen, args=(self._process.stdout,), daemon=True)
         self._listener.start()
         self.alive = True

@@ -26,7 +26,7 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # Slurm signals every process of a step
         signal.signal(number, signal.SIG_IGN)
     launch = json.loads(sys.argv[1])
-    outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    outbox: queue.Queue[bytes] = queue.Queue()  # the timed `get` of a SimpleQueue can wait for ever
     threading.Thread(target=_read, args=(launch["rank"], outbox), daemon=True).start()
     try:
         _relay(launch, outbox)
@@ -35,7 +35,7 @@ def main() -> None:
     os._exit(0)
 
 
-def _read(rank: int, outbox: "queue.SimpleQueue[bytes]") -> None:
+def _read(rank: int, outbox: queue.Queue[bytes]) -> None:
     for line in sys.stdin.buffer:
         if line == CLOSE:
             break
@@ -47,7 +47,7 @@ def _read(rank: int, outbox: "queue.SimpleQueue[bytes]") -> None:
     threading.Timer(LINGER, os._exit, [1]).start()  # the store may be out of reach
 
 
-def _relay(launch: dict[str, Any], outbox: "queue.SimpleQueue[bytes]") -> None:
+def _relay(launch: dict[str, Any], outbox: queue.Queue[bytes]) -> None:
     from torch.distributed import PrefixStore, TCPStore
 
     def connect(port: int, serve: bool) -> TCPStore:

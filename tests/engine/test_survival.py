@@ -3,11 +3,14 @@
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
 import pytest
 from junitparser import JUnitXml
+
+from runner.engine.process import POLL, Worker
 
 
 def wait_for(condition):
@@ -72,6 +75,20 @@ def test_an_interrupted_run_writes_what_is_known(project, acting, number, code):
     (suite,) = JUnitXml.fromfile("runner-results/junit.xml")
     assert {case.name: case.is_passed for case in suite} == {"first": True, "stuck": False, "later": False}
     wait_for(lambda: all(map(gone, pids(project))))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there a signal cannot be sent to one thread")
+def test_a_signal_whose_handler_outlasts_a_poll_still_stops_the_wait(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import time; time.sleep(20)")  # a worker that says nothing
+    stopped = threading.Event()
+    previous = signal.signal(signal.SIGUSR1, lambda *_: (time.sleep(2 * POLL), stopped.set()))
+    try:
+        with Worker({"PYTHONPATH": str(tmp_path)}, stopped.is_set) as worker:
+            threading.Timer(4.5 * POLL, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+            reply = worker.call({"op": "describe", "origin": "runner.checks.parse"}, timeout=60)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert reply.message == "interrupted before it finished"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a process with its parent")
