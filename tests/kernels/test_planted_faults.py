@@ -35,6 +35,10 @@ def caught(family, name, dtype, fault):
     return sweep.failures[name]
 
 
+def wrong_results(failure):
+    return [line.split(":")[0].strip() for line in failure.splitlines()[1:]]
+
+
 def shortened(bits):
     def wrong(op, *args):
         keep = -(1 << 24 - bits)
@@ -74,7 +78,7 @@ def test_only_the_query_gradient_under_a_mask_at_very_negative_logits(dtype, cha
         return attn_mask is not None and key.shape[-2] % 128 == 64 and logsumexp.min() < -88.7
 
     failure = caught("attention", "attention[flash]", dtype, replacing(f"{FLASH}_backward", spoiling(change), when))
-    assert [line.split(":")[0].strip() for line in failure.splitlines()[1:]] == ["gradient of operand 0"]
+    assert wrong_results(failure) == ["gradient of operand 0"]
 
 
 @pytest.mark.parametrize("when", [transposed, gapped, offset, channels_last])
@@ -171,7 +175,7 @@ def test_a_library_that_keeps_a_copy_of_a_weight_by_its_address(family, name, ke
         return op(*args[:position], copy, *args[position + 1 :])
 
     failure = caught(family, name, "fp32", replacing(kernel, wrong))
-    assert [line.split(":")[0].strip() for line in failure.splitlines()[1:]] == ["output 1"]
+    assert wrong_results(failure) == ["output 1"]
 
 
 @pytest.mark.parametrize(
@@ -200,6 +204,7 @@ def test_a_backward_kernel_that_misreads_an_expanded_gradient(family, name, kern
         *(("elementwise", name, name) for name in ("rsub", "ones_like", "full_like", "arange", "linspace", "eye")),
         ("elementwise", "prelu", "_prelu_kernel"),
         ("elementwise", "floor_divide[int64]", "floor_divide"),
+        ("elementwise", "remainder[int64]", "remainder"),
         ("elementwise", "bitwise_or[int64]", "bitwise_or"),
         ("indexing", "select", "select_backward"),
         ("sort", "histc", "histc"),
@@ -207,6 +212,13 @@ def test_a_backward_kernel_that_misreads_an_expanded_gradient(family, name, kern
 )
 def test_one_bad_element_in_the_small_ops_between_layers(family, name, kernel):
     caught(family, name, "fp32", replacing(kernel, spoiling(one_element)))
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "change"), [("elementwise", "zeros_like", poison), ("sort", "isin", torch.Tensor.zero_)]
+)
+def test_a_factory_or_a_search_that_does_nothing(family, name, change):
+    caught(family, name, "fp32", replacing(name, spoiling(change)))
 
 
 def test_an_output_that_depends_on_used_memory():
