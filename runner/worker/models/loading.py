@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,12 @@ import torch
 from packaging.version import Version
 from torch import nn
 
+from runner.core.collector import uncollected
 from runner.core.contract import CannotCheck
 from runner.core.trusted import trusted
 from runner.worker.imports import make_importable
 from runner.worker.models.builtin import build_builtin
-from runner.worker.models.footprint import Demand, Weights, growing, sized_on_meta
+from runner.worker.models.footprint import COPIES, Demand, Weights, growing, sized_on_meta
 from runner.worker.models.graphs import load_graph, movable
 from runner.worker.models.inputs import Arguments, built, read_tensors
 from runner.worker.models.lending import Lender, is_large
@@ -32,6 +33,7 @@ CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")  # where training 
 WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+")  # of DistributedDataParallel and torch.compile
 WORTH_COLLECTING = 10**6  # parameters; a collection takes longer than checking a small model
 ANY_USE = Demand()
+RUNNING = COPIES.keys() - {"place"}  # the checks that need inputs
 Admit = Callable[[Weights], None]
 _kept: dict[str, Model] = {}
 
@@ -53,6 +55,8 @@ def load_model(
             progress(f"loading model {spec['name']}")
         model = _seeded(spec, seed, partial(demand.admit, spec, loaded=False))
         lender = Lender(model.held, lambda: _seeded(spec, seed, partial(ANY_USE.admit, spec, loaded=False)).held)
+        if model.feed and demand.check in RUNNING:
+            model.feed.load()
         _kept[key] = model if _is_instance(spec) else replace(model, lender=lender)
     demand.admit(spec, Weights.of(_kept[key].held), loaded=True)
     return _kept[key]
@@ -132,12 +136,21 @@ def _imported(reference: str, arguments: Arguments) -> nn.Module:
     return module
 
 
-def _pretrained(spec: dict[str, Any], options: dict[str, Any], admit: Admit) -> nn.Module:
+@cache
+def _transformers() -> Any:
     try:
-        import transformers
+        with uncollected():
+            import transformers
+            import transformers.modeling_utils  # most of what a model imports
     except ModuleNotFoundError as error:
+        if error.name != "transformers":
+            raise
         raise ModuleNotFoundError(f"{error}; `huggingface` needs: pip install 'accelerator-runner[hf]'") from None
+    return transformers
 
+
+def _pretrained(spec: dict[str, Any], options: dict[str, Any], admit: Admit) -> nn.Module:
+    transformers = _transformers()
     transformers.logging.disable_progress_bar()
     source, options = spec["huggingface"], options | {"trust_remote_code": False}
     name = spec.get("class")

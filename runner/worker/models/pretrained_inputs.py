@@ -74,6 +74,11 @@ class Feed:
             raise ValueError(f"`prompts` are for a model of transformers; give model {spec['name']!r} `inputs` instead")
         return None
 
+    def load(self) -> None:
+        """The tokenizer, if the model reads text."""
+        if self._main == "input_ids":
+            _ = self.tokenizer
+
     def inputs(self, draw: int = 0) -> Arguments:
         """For one forward pass. Each `draw` has other values in the same shapes, but for the suite's own prompts."""
         module, generator = self._module, self._generator(draw)

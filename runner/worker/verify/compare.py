@@ -135,9 +135,17 @@ def compare(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolera
 
 @trusted()
 def measure(
-    name: str, actual: Tensor | None, expected: Tensor | None, tolerance: Tolerance, size: Size | None = None
+    name: str,
+    actual: Tensor | None,
+    expected: Tensor | None,
+    tolerance: Tolerance,
+    size: Size | None = None,
+    enough: float = math.inf,
 ) -> Measure:
-    """`size` stands in for the reference's own, where that is zero but for rounding."""
+    """`size` stands in for the reference's own, where that is zero but for rounding.
+
+    Given that, it reads no further once both relative errors are over `enough`, so the true ones may be larger.
+    """
     if actual is None or expected is None:
         return Measure(name, 0, defect="missing" if actual is None else "the reference has no such tensor")
     if actual.shape != expected.shape:
@@ -158,10 +166,12 @@ def measure(
             allowance = wanted.abs().nan_to_num_(posinf=0) * tolerance.get("rtol", 0) + tolerance.get("atol", 0)
             scores = (errors / allowance).nan_to_num_(nan=0, posinf=math.inf)
             outside += int((scores > 1).sum())
-        if (score := float(scores.max())) > highest:
+        if (score := float(scores.amax())) > highest:
             index = int(scores.argmax())
             highest, at, value, right = score, start + index, float(found[index]), float(wanted[index])
             allowed = float(allowance[index]) if isinstance(tolerance, dict) else 0.0
+        if size and math.sqrt(squares) > enough * size.norm and highest > enough * size.peak:
+            break
     if not actual.numel():
         return Measure(name, 0)
     where = f"worst at {position(at, actual)}: {value:.7g}, expected {right:.7g}"

@@ -25,6 +25,7 @@ DRAWS = 2  # of simulated rounding, which set a limit
 MORE_DRAWS = 8  # at most, to be sure that a result over that limit is wrong
 LUCKS = 8  # runs of a model that draws random numbers, to see whether they matter
 FEW_ELEMENTS = 64  # the error of so small a tensor varies a great deal from one draw to the next
+AMPLE = 2  # times its error: a limit that need not be known to be any wider
 HOPELESS = 3  # times its limit: no more draws are needed, for a larger tensor
 
 
@@ -185,6 +186,10 @@ def _held_tighter(
     return replace(own, inconclusive=error > WIDEST)
 
 
+def _error(found: Measure) -> float:
+    return max(found.l2, found.peak)
+
+
 @dataclass
 class _Simulation:
     """Limits from the error that rounding alone causes in this model. They do not depend on the target's results."""
@@ -209,7 +214,11 @@ class _Simulation:
                 break
             # Reading a large gradient takes as long as the pass. What is within its limit has no use for a wider one.
             wanting = bad if draw >= (DRAWS if in_advance else 1) else widened.values()
-            healthy = self._draw(draw, {sources[m.name] for m in wanting} & self.wanted.keys())
+            # Nor has a tensor any use for a limit that is over the cap, and far over its error.
+            enough = {
+                sources[m.name]: max(WIDEST, AMPLE * _error(m)) / self.margin for m in sorted(wanting, key=_error)
+            }
+            healthy = self._draw(draw, {name: enough[name] for name in enough.keys() & self.wanted.keys()})
             widened = {name: self._widened(m, healthy.get(sources[name])) for name, m in widened.items()}
             limited = dict(widened) if draw < DRAWS else limited
         return tuple(self._verdict(measures[name], limited[name], widened[name]) for name in measures)
@@ -229,12 +238,12 @@ class _Simulation:
         l2_limit, peak_limit = self.margin * healthy.l2, self.margin * healthy.peak
         return replace(found, l2_limit=max(found.l2_limit, l2_limit), peak_limit=max(found.peak_limit, peak_limit))
 
-    def _draw(self, draw: int, names: set[str]) -> dict[str, Measure]:
+    def _draw(self, draw: int, enough: dict[str, float]) -> dict[str, Measure]:
         measures = {}
 
         def note(name: str, tensor: Tensor) -> None:
-            if name in names:
-                measures[name] = measure(name, tensor, self.wanted[name], math.inf, self.sizes.get(name))
+            if name in enough:
+                measures[name] = measure(name, tensor, self.wanted[name], math.inf, self.sizes.get(name), enough[name])
 
         rounding = self.rounding(self.options, draw, self.actual.arithmetic)
         result = in_float64(self.model, self.options, self.actual, lambda n, g: note(gradient_name(n), g), rounding)

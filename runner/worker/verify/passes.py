@@ -137,7 +137,7 @@ def _dropping_gradients(leaves: dict[str, Tensor]) -> ExitStack:
 
     def drop(leaf: Tensor) -> None:
         leaf.grad = None
-        trim_heap()
+        trim_heap(backward=True)
 
     stack = ExitStack()
     for leaf in filter(is_large, leaves.values()):

@@ -21,6 +21,7 @@ from runner.worker.modes import Calls, Ops
 from runner.worker.verify import progress
 from runner.worker.verify.decisions import Decisions
 from runner.worker.verify.exact import same_bits, same_tensors
+from runner.worker.verify.heap import keep_heap
 from runner.worker.verify.ops import OpChecker
 from runner.worker.verify.passes import Pass, PassOptions, Surroundings, arithmetic_of, one_pass, run_on
 
@@ -69,6 +70,7 @@ class Watcher(OpChecker):
 def run_watched(backend: Backend, model: Model, options: PassOptions, watcher: Watcher | None = None) -> Pass:
     """The plain pass, with what the watched one saw. Its decisions are recorded if it has gradients."""
     watcher = watcher or Watcher.of(backend, options)
+    keep_heap()
     # Watching Python's calls turns torch's fused layers off, so a model that has them is asked in a pass of its own.
     fused = any(isinstance(part, nn.MultiheadAttention) for part in model.held.modules())
     together, decisions = options.gradients and not fused, options.decisions(is_scripted(model.held))

@@ -102,7 +102,7 @@ def exact_ops(
 ) -> Iterator[None]:
     """Within it every op has a float64 result, and the gradients of the large weights of `module` are deferred."""
     shapes = {tuple(sorted(p.shape)) for p in module.parameters() if isinstance(p, Lazy)}
-    calls, scripted = itertools.count(), is_scripted(module)
+    calls, scripted, backward = itertools.count(), is_scripted(module), torch.is_grad_enabled()
     narrowed = check.narrowed if check else lambda op: None
 
     def wide(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -125,7 +125,7 @@ def exact_ops(
     def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         progress.step()
         if shapes and next(calls) % TRIM_EVERY == 0:
-            trim_heap()
+            trim_heap(backward)
         with without_function_modes():
             if scripted and not op.is_view:  # `float64` sees none of its calls
                 if asked:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from runner import Failure
-from runner.worker.verify.compare import CHUNK, compare, measure
+from runner.worker.verify.compare import CHUNK, compare, measure, size_of
 from runner.worker.verify.exact import same_bits
 
 INF, NAN = math.inf, math.nan
@@ -59,3 +59,14 @@ def test_comparing_nothing_is_no_match(actual, expected):
 def test_bits_tell_what_equality_does_not():
     assert not same_bits(torch.tensor(0.0), torch.tensor(-0.0))
     assert same_bits(torch.tensor([NAN]), torch.tensor([NAN]))
+
+
+def test_reading_stops_only_once_both_errors_are_enough():
+    expected = torch.ones(4 * CHUNK)
+    size, even, spiked = size_of(expected), expected + 0.5, expected + 0.01
+    spiked[0], spiked[-1] = 2, 9
+
+    part = measure("x", even, expected, INF, size, enough=0.3)
+    assert 0.3 < part.l2 < 0.5
+    assert measure("x", even, expected, INF, size, enough=0.6).l2 == pytest.approx(0.5)
+    assert measure("x", spiked, expected, INF, size, enough=0.3).peak == 8
