@@ -63,7 +63,7 @@ class Terminal(Log):
         status = Text(printable(f"{self._done + 1}/{max(self._total, self._done + 1)} {name} {text}").split("\n")[0])
         status.truncate(max(1, self._console.width - 3), overflow="ellipsis")
         self._spinner.update(text=status)
-        self._live.start()
+        self._live.start(refresh=True)  # rich would not erase a status that its thread first draws during a print
 
     def finished(self, result: CaseResult) -> None:
         self._done += 1
