@@ -1,7 +1,7 @@
 """Running a model on the CPU even though its code names another device, as in `.cuda()` or `device="cuda"`."""
 
 import re
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,24 +11,28 @@ from torch.autograd.graph import get_gradient_edge
 from runner.worker import compat
 from runner.worker.flags import preserved_flags
 from runner.worker.models.copies import on_copies
-from runner.worker.modes import Calls, unchanged
+from runner.worker.modes import Calls, Run, unchanged
 
 HOST = torch.device("cpu")
 LEGACY_TYPE = re.compile(r"torch\.\w+\.(\w+Tensor)")  # such as torch.cuda.FloatTensor
 BACKWARDS = (Tensor.backward, torch.autograd.backward)
 
 
-def on_host() -> Calls:
-    return Calls(run_on_host)
+def _on_fetched(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return on_copies(unchanged, function, args, kwargs, fetched)
 
 
-def run_on_host(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Also fetches the tensors that the model keeps on a device, as in a global or a plain attribute."""
+def on_host(run: Run = _on_fetched) -> Calls:
+    """`run` must see to it that each argument is `fetched`."""
+    return Calls(partial(_run_on_host, run))
+
+
+def _run_on_host(run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     if name == "__get__":
         return function(*args, **kwargs)
     if function in BACKWARDS:
-        return backward_within(on_host, function, args, kwargs)
+        return _backward_within(on_host(run), function, args, kwargs)
     if name == "record_stream":
         return None
     if (generator := kwargs.get("generator")) is not None and generator.device != HOST:
@@ -41,17 +45,17 @@ def run_on_host(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         args = (args[0], f"torch.{legacy[1]}", *args[2:])
     if kwargs.get("device") is not None and str(kwargs["device"]) != "meta":
         kwargs = kwargs | {"device": HOST}
-    return on_copies(unchanged, function, args, kwargs, _fetched)
+    return run(function, args, kwargs)
 
 
-def backward_within(mode: Callable[[], Calls], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _backward_within(mode: Calls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Hooks, checkpoints and custom functions run the model's code again, and a mode is off within what it handles."""
     if function is Tensor.backward:
         kwargs = {"grad_tensors" if key == "gradient" else key: value for key, value in kwargs.items()}
     else:  # newer releases of torch hand over this call as well, unless it names edges of the graph and not tensors
         roots, inputs = compat.tree_map_only(Tensor, get_gradient_edge, (args, kwargs.get("inputs")))
         args, kwargs = roots, kwargs | {"inputs": inputs}
-    with mode():
+    with mode:
         torch.autograd.backward(*args, **kwargs)
 
 
@@ -72,5 +76,6 @@ def _drawn_on(device: torch.device, function: Any, args: tuple[Any, ...], kwargs
     return args[0].copy_(drawn) if function.__name__.endswith("_") else drawn
 
 
-def _fetched(value: Any) -> Any:
+def fetched(value: Any) -> Any:
+    """For the tensors that a model keeps on a device, as in a global or a plain attribute."""
     return value.cpu() if isinstance(value, Tensor) and not (value.is_cpu or value.is_meta) else value

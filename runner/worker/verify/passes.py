@@ -23,7 +23,6 @@ from runner.worker.models.lending import is_large
 from runner.worker.models.model import Model
 from runner.worker.models.outputs import split_outputs
 from runner.worker.models.quantised import can_be_cast, has_packed_weights
-from runner.worker.verify.compare import Size
 from runner.worker.verify.decisions import Decisions, Strayed
 from runner.worker.verify.exact import same_bits
 from runner.worker.verify.heap import trim_heap
@@ -67,7 +66,6 @@ class Pass:
     loss_scale: float = 1.0
     arithmetic: Arithmetic = IEEE  # of the device
     repeats: bool = False  # a second pass gave the same outputs, bit for bit
-    sizes: dict[str, Size] = field(default_factory=dict)  # of a reference: those of its gradients
     drew: bool = False  # of a reference: whether the model drew random numbers from torch
     asked: frozenset[torch.dtype] = frozenset()  # of a reference: the half precisions that the model's code named
     strayed: Strayed = field(default_factory=dict)  # of a reference: where it followed the target a long way
@@ -116,7 +114,7 @@ def one_pass(
             with casting(backend, options), forward():
                 yield
 
-        with whole(), nullcontext() if fetch_gradients else _dropping_gradients(leaves):
+        with whole(), _dropping_gradients(leaves if options.gradients and not fetch_gradients else {}):
             outputs, discrete = forward_and_backward(model, wrap(module), inputs, scale * options.gradients, around)
         outputs = fetched(backend, outputs, model.spread)
         gradients = {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None and fetch_gradients}

@@ -1,6 +1,6 @@
 """The reference: the same model and inputs in float64 on the CPU."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -9,20 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from runner.core.trusted import trusted
-from runner.worker.compat import without_dispatch_modes, without_function_modes
 from runner.worker.models.model import Model
 from runner.worker.modes import Run, unchanged
 from runner.worker.verify import progress
 from runner.worker.verify.asked import Asked
-from runner.worker.verify.compare import Size, size_of
 from runner.worker.verify.decisions import Strayed
+from runner.worker.verify.delivery import Delivery, Receiver
 from runner.worker.verify.gradcheck import GradientCheck
 from runner.worker.verify.lazy import Deferred, Lazy
 from runner.worker.verify.passes import Pass, PassOptions, buffers_of, changed_buffers, forward_and_backward, trainable
 from runner.worker.verify.rounding import Rounding
 from runner.worker.verify.wide import converted, exact_ops, float64, widened, with_wide_copy
-
-Receiver = Callable[[str, Tensor], None]
 
 
 def reference(model: Model, options: PassOptions, actual: Pass | None = None) -> Pass:
@@ -32,11 +29,9 @@ def reference(model: Model, options: PassOptions, actual: Pass | None = None) ->
     if not following and (kept := model.kept.get(key)):
         return kept
     gradients: dict[str, Tensor] = {}
-    sizes: dict[str, Size] = {}
 
     def keep(name: str, gradient: Tensor) -> None:
         """float32 is exact enough, in half the memory."""
-        sizes[name] = size_of(gradient)
         if isinstance(gradient, Deferred):
             gradients[name] = gradient.compact()
         else:
@@ -47,7 +42,7 @@ def reference(model: Model, options: PassOptions, actual: Pass | None = None) ->
         if options.gradients and not options.input_gradient and GradientCheck not in model.kept
         else None
     )
-    result = replace(in_float64(model, options, actual, keep, check=check), gradients=gradients, sizes=sizes)
+    result = replace(in_float64(model, options, actual, keep, check=check), gradients=gradients)
     model.kept.update({GradientCheck: check} if check else {})
     model.kept.update({} if following else {key: result})
     return result
@@ -67,20 +62,17 @@ def in_float64(
     rounding: Rounding | None = None,
     luck: int = 0xC0FFEE,
     check: GradientCheck | None = None,
+    until: Collection[str] = (),
 ) -> Pass:
     """Each gradient goes to `receive` as soon as it is complete, and is then dropped. With none, there is no backward.
 
-    `luck` seeds what the model itself draws, so that its randomness is never taken for rounding.
+    `luck` seeds what the model itself draws, so that its randomness is never taken for rounding. The backward pass ends
+    early if `until` names parameters, once they all have their gradients.
     """
     progress.stage("simulating rounding" if rounding else "the reference in float64")
     backward = options.gradients and receive is not None
     scale = actual.loss_scale if actual and rounding else 1.0
-
-    def complete(name: str, leaf: Tensor) -> None:
-        gradient, leaf.grad = leaf.grad, None
-        assert gradient is not None and receive
-        with without_dispatch_modes(), without_function_modes():
-            receive(name, gradient if scale == 1 else _divided(gradient, scale))
+    in_parts: set[str] = model.kept.setdefault(Delivery, set())  # what a first pass finds out
 
     def run(module: nn.Module) -> Pass:
         strayed: Strayed = {}
@@ -96,14 +88,18 @@ def in_float64(
             given, asked = model.inputs(), Asked()
             asked.note_values(given.tensors())
             leaves, inputs = trainable(module, given.map(partial(converted, rounding)), options)
+            gradients = Delivery(receive, scale, until, in_parts)
             for name, leaf in leaves.items():
-                stack.callback(leaf.register_post_accumulate_grad_hook(partial(complete, name)).remove)
+                stack.callback(leaf.register_post_accumulate_grad_hook(partial(gradients.take, name)).remove)
             before, unused = buffers_of(module), torch.get_rng_state()
             stack.enter_context(exact_ops(model, module, rounding, check, follow_ops, asked))
             if check:
                 stack.enter_context(check.of_own_functions())
             around = partial(float64, check.around(follow) if check else follow, asked)
-            outputs, discrete = forward_and_backward(model, module, inputs, scale * backward, around, float64)
+            outputs, discrete = forward_and_backward(
+                model, module, inputs, scale * backward, around, gradients.around_backward
+            )
+        in_parts.update(gradients.too_soon)
         drew = not torch.equal(torch.get_rng_state(), unused)
         outputs = {name: t.whole() if isinstance(t, Lazy) else widened(t) for name, t in outputs.items()}
         buffers = changed_buffers(module, before)
@@ -111,10 +107,7 @@ def in_float64(
             outputs, discrete=discrete, buffers=buffers, drew=drew, asked=frozenset(asked.dtypes), strayed=strayed
         )
 
-    return with_wide_copy(model, run, rounding)
-
-
-def _divided(gradient: Tensor, scale: float) -> Tensor:
-    if isinstance(gradient, Deferred):
-        return Deferred(gradient.shape, lambda index: gradient.block(index) / scale, *gradient.factors)
-    return gradient.div_(scale)
+    while True:
+        known, result = len(in_parts), with_wide_copy(model, run, rounding)
+        if len(in_parts) == known:
+            return result

@@ -73,7 +73,9 @@ def run_watched(backend: Backend, model: Model, options: PassOptions, watcher: W
     keep_heap()
     # Watching Python's calls turns torch's fused layers off, so a model that has them is asked in a pass of its own.
     fused = any(isinstance(part, nn.MultiheadAttention) for part in model.held.modules())
-    together, decisions = options.gradients and not fused, options.decisions(is_scripted(model.held))
+    # Without gradients they are seldom wanted, but a pass of a large model takes longer than noting them does.
+    together = not fused and (options.gradients or model.lender.lends)
+    decisions = options.decisions(is_scripted(model.held))
     whole, forward = _recording(decisions) if together else (nullcontext, nullcontext)
 
     @contextmanager
@@ -93,7 +95,7 @@ def run_watched(backend: Backend, model: Model, options: PassOptions, watcher: W
     watched = watched or watch(plain.loss_scale)
     watcher.same_bits = same_outputs(plain, watched)
     plain = replace(watcher.noted_in(plain), repeats=watcher.same_bits)
-    if together:
+    if together and (options.gradients or not decisions):
         return replace(plain, decisions=decisions.fetched())
     return with_decisions(backend, model, options, plain) if options.gradients else plain
 

@@ -24,9 +24,9 @@ from runner.worker.models.footprint import within_host_memory
 from runner.worker.models.graphs import is_scripted
 from runner.worker.models.lending import is_large
 from runner.worker.models.model import Model
-from runner.worker.models.on_host import BACKWARDS, backward_within, on_host
+from runner.worker.models.on_host import fetched, on_host
 from runner.worker.models.quantised import dequantised, is_quantised
-from runner.worker.modes import Calls, Ops, Run, name_of, unchanged
+from runner.worker.modes import Ops, Run, name_of, unchanged
 from runner.worker.verify import progress, quantised
 from runner.worker.verify.asked import Asked
 from runner.worker.verify.gradcheck import GradientCheck
@@ -164,22 +164,23 @@ def float64(run: Run = unchanged, asked: Asked | None = None) -> Iterator[None]:
     """
 
     def promoted(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if function is Tensor.view or getattr(function, "__name__", "") in ("__get__", "__set__"):
-            return function(*args, **kwargs)
-        if function in BACKWARDS:
-            return backward_within(partial(Calls, promoted), function, args, kwargs)
+        if function is Tensor.view or getattr(function, "__name__", "") == "__set__":
+            return on_copies(unchanged, function, args, kwargs, fetched)
         if function is Tensor.type and args[1:] and (legacy := LEGACY_TYPE.search(str(args[1]))):
             args = (args[0], getattr(torch, legacy[1].lower()), *args[2:])
         if asked:
             asked.note_call(function, args, kwargs)
-        return on_copies(wide, Tensor.double if function in NARROWING else function, args, kwargs, widened)
+        return on_copies(wide, Tensor.double if function in NARROWING else function, args, kwargs, wide_on_host)
+
+    def wide_on_host(value: Any) -> Any:
+        return widened(fetched(value))
 
     def wide(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return widened(run(function, args, kwargs))
 
     with trusted(), preserved_flags():
         torch.set_default_dtype(torch.float64)
-        with on_host(), Calls(promoted):
+        with on_host(promoted):
             yield
 
 

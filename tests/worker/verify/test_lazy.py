@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from runner import Failure
 from runner.testing import faulty, run_check
@@ -13,7 +14,7 @@ from runner.worker.dtypes import PRECISIONS
 from runner.worker.models import lending, loading
 from runner.worker.verify import compare, lazy
 from runner.worker.verify.passes import PassOptions
-from runner.worker.verify.reference import reference
+from runner.worker.verify.reference import in_float64, reference
 from tests.worker.models import zoo
 
 
@@ -30,6 +31,14 @@ class Language(nn.Module):
         if self.writes:
             self.up.weight.data.mul_(2)
         return self.head(self.up(self.embedding(tokens)).tanh() @ self.down)
+
+
+class Looped(Language):
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        for _ in range(3):
+            x = checkpoint(lambda x: self.up(x).tanh() @ self.down, x, use_reentrant=True)
+        return checkpoint(self.head, x, use_reentrant=True)
 
 
 def narrow(**arguments):
@@ -64,6 +73,27 @@ def test_the_lazy_reference_is_the_plain_one(monkeypatch):
     assert deferred == {"embedding.weight", "up.weight", "down"}
     assert compare.compare(found.outputs, expected.outputs, 1e-13).ok
     assert compare.compare(found.gradients, expected.gradients, 1e-7).ok
+
+
+def test_a_backward_pass_ends_at_the_last_gradient_that_is_wanted():
+    run_check("place", **language())
+    options, found = PassOptions(PRECISIONS["fp32"], gradients=True), {}
+    expected = reference(loaded(), options)
+    result = in_float64(loaded(), options, receive=found.__setitem__, until=["down"])
+    assert list(found) == ["down"]
+    assert compare.measure("", found["down"], expected.gradients["down"], 1e-7).ok
+    assert compare.compare(result.outputs, expected.outputs, 0).ok
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("large", [64, 10**9])
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+def test_a_weight_that_reentrant_checkpoints_share_gets_all_its_gradient(monkeypatch, dtype, large):
+    monkeypatch.setattr(lending, "LARGE", large)
+    model = zoo.own(f"{__name__}:Looped", inputs=[{"values": [[1, 7, 299], [7, 150, 0]]}])
+    assert run_check("backward", dtype=dtype, **model)["gradients"] == 4
+    with pytest.raises(Failure, match="gradient of"):
+        run_check("backward", dtype=dtype, ops="none", during=faulty("tanh_backward", lambda g: g * 2), **model)
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
