@@ -27,7 +27,8 @@ class Lender:
         self._weights = weights if sum(map(Tensor.numel, weights.values())) >= LARGE_MODEL else {}
         self._storages = set(map(compat.storage_key, self._weights.values()))
         self._rebuild = rebuild
-        self._sums: list[int] = []
+        self._parts = [_in_words(weight.view(-1)) for weight in self._weights.values()]
+        self._sums, self._lent = self._checksums(), False
 
     @property
     def lends(self) -> bool:
@@ -37,13 +38,13 @@ class Lender:
         """The tensor itself where it may be shared, and otherwise a copy."""
         if not (self._storages and is_large(tensor) and compat.storage_key(tensor) in self._storages):
             return tensor.clone()
-        self._sums = self._sums or self._checksums()
+        self._lent = True
         return tensor
 
     @trusted()
     def take_back(self) -> None:
         """After a copy has run on the host: see that the weights are as they were."""
-        if not self._sums or self._checksums() == self._sums:
+        if not self._lent or self._checksums() == self._sums:
             return
         assert self._rebuild
         fresh = dict(self._rebuild().named_parameters())
@@ -51,18 +52,18 @@ class Lender:
             weight.copy_(fresh[name].detach())
         if self._checksums() != self._sums:
             raise ValueError("the model changes its own weights as it runs, and building it again gives other ones")
-        self._storages, self._sums = set(), []
+        self._storages, self._lent = set(), False
 
-    def _checksums(self) -> list[int]:
+    @trusted()
+    def _checksums(self) -> list[tuple[int, list[list[int]]]]:
         # A tensor's version would not do: a write through `.data`, or by a faulty kernel, leaves that as it is.
         with compat.plain_torch():
-            return [_checksum(weight.view(-1)) for weight in self._weights.values()]
+            return [(int(words.sum()), [end.tolist() for end in ends]) for words, *ends in self._parts]
 
 
-def _checksum(values: Tensor) -> int:
-    """The sum of its 64-bit words, and the elements on either side of them."""
+def _in_words(values: Tensor) -> list[Tensor]:
+    """Views of its 64-bit words, and of the bytes on either side of them."""
     each = 8 // values.itemsize
     start = -values.storage_offset() % each
     stop = start + (len(values) - start) // each * each
-    ends = torch.cat([values[:start], values[stop:]]).view(torch.uint8)
-    return hash((int(values[start:stop].view(torch.int64).sum()), *ends.tolist()))
+    return [values[start:stop].view(torch.int64), values[:start].view(torch.uint8), values[stop:].view(torch.uint8)]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 SLACK = 2**23  # bytes
-BACKWARD_SLACK = 6 * SLACK  # a backward pass frees and takes again about this much for each large weight
+BACKWARD_SLACK = 2**25  # a backward pass frees and takes again about this much for each large weight
 LARGEST_BLOCK = 2**25 - 2**16
 _lowest = 0  # the least that was resident since the last trim
 

@@ -5,6 +5,7 @@ the simulation of rounding has it. So has the reference of one op, which can the
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ class Packed:
 Unpack = Callable[[Any, bool], Any]
 
 
+@cache
 def is_defined(op: Any) -> bool:
     return hasattr(op, "overloadpacket") and str(op.overloadpacket) in DEFINED
 

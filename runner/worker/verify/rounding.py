@@ -22,11 +22,12 @@ from runner.worker.verify.compare import CHUNK
 from runner.worker.verify.lazy import Lazy, Widened
 from runner.worker.verify.passes import PassOptions
 
+ATEN = torch.ops.aten
 FP32_BITS = 22  # two fewer than it has, for the roundings inside a long sum
 FP16_NORMAL, FP16_QUANTUM = 2.0**-14, 2.0**-24  # below the first, fp16 has only multiples of the second
 
 WORTH_PACKING = 2**12  # elements
-MOVES = {torch.ops.aten.clone.default, torch.ops.aten.cat.default, torch.ops.aten._unsafe_view.default}
+MOVES = {ATEN.clone.default, ATEN.cat.default, ATEN._unsafe_view.default}
 
 
 class Rounding:
@@ -48,16 +49,16 @@ class Rounding:
         return self._rounded_weight(tensor) if self._cast else tensor
 
     def run(self, compute: Run, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op is torch.ops.aten._softmax_backward_data.default and self._everywhere:
+        if op is ATEN._softmax_backward_data.default and self._everywhere:
             # Fused attention takes this sum from its rounded output, and the error is the same all along a row.
             gradient, weights, axis, _ = args
             return self._rounded(weights * (gradient - self._rounded((gradient * weights).sum(axis, keepdim=True))))
-        if op is torch.ops.aten._euclidean_dist.default and not any(isinstance(arg, Lazy) for arg in args):
+        if op is ATEN._euclidean_dist.default and not any(isinstance(arg, Lazy) for arg in args):
             return self._distances(*args)
-        if op is torch.ops.aten.gelu.default and self._arithmetic.tanh_gelu:
+        if op is ATEN.gelu.default and self._arithmetic.tanh_gelu:
             kwargs = {"approximate": "tanh"}
         if op.overloadpacket.__name__ in PRODUCTS:
-            args = tree_map_only(Tensor, self._operand, args)
+            args = tuple(self._operand(arg) if isinstance(arg, Tensor) else arg for arg in args)
         elif (
             not self._everywhere
             or op.is_view
@@ -66,25 +67,25 @@ class Rounding:
         ):
             return compute(op, args, kwargs)
         result = compute(op, args, kwargs)
-        if isinstance(result, Lazy) or op is torch.ops.aten.histc.default:
+        if isinstance(result, Lazy) or op is ATEN.histc.default:
             return result  # a gradient's last rounding is far under any limit, and counts are never kept in half
-        if self._narrow_sums and op is torch.ops.aten.sum.dim_IntList and args[1]:
+        if self._narrow_sums and op is ATEN.sum.dim_IntList and args[1]:
             result += self._lost_in_adding(args[0], args[1]).view(result.shape)
-        elif self._narrow_sums and op is torch.ops.aten.convolution_backward.default and result[2] is not None:
+        elif self._narrow_sums and op is ATEN.convolution_backward.default and result[2] is not None:
             result[2].add_(self._lost_in_adding(args[0], [0, *range(2, args[0].dim())]))  # the gradient of its bias
-        elif op is torch.ops.aten.native_layer_norm_backward.default and self._cast and self._exact:
+        elif op is ATEN.native_layer_norm_backward.default and self._cast and self._exact:
             # On the CPU, the gradients of its weight and bias are added up row by row in half precision.
             gradient, x, shape, mean, rstd = args[:5]
             for total, terms in zip(result[1:], (gradient * (x - mean) * rstd, gradient), strict=True):
                 if total is not None and x.dim() > len(shape):
                     total.add_(self._lost_in_adding(terms, list(range(x.dim() - len(shape)))))
-        elif op is torch.ops.aten._log_softmax.default and self._exact and result.numel():
+        elif op is ATEN._log_softmax.default and self._exact and result.numel():
             # The CPU rounds the sum of the exponentials, which for a confident row is all of the winner's value.
             total = result.amax(args[1], keepdim=True).neg_().exp_()
             result -= (self._rounded(total.clone()) / total).log_().nan_to_num_(0, 0, 0)
         if error := self._arithmetic.error_of(op.overloadpacket.__name__, kwargs.get("approximate", "none")):
             tree_map_only(Tensor, lambda tensor: self._approximated(tensor, error), result)
-        return tree_map_only(Tensor, self._rounded, result)
+        return self._rounded(result) if type(result) is Tensor else tree_map_only(Tensor, self._rounded, result)
 
     def quantising(self, inner: Run) -> Run:
         """Runs functions, with the input of a linear layer in 8 bits where its weight says that the device does so."""

@@ -154,11 +154,15 @@ def _in_one_pass(module: Any, prompt: Batch, tokens: Any) -> tuple[Tensor, Tenso
         ids = torch.cat([prompt["input_ids"], tokens[:, :-1]], 1)
         prompt = {"input_ids": ids, MASK: torch.ones_like(ids)}
     last = dict.fromkeys(accepted(module) & {"logits_to_keep", "num_logits_to_keep"}, steps)
-    return _centred(module(**prompt, **last, use_cache=False, return_dict=True).logits[:, -steps:]), tokens
+    logits = module(**prompt, **last, use_cache=False, return_dict=True).logits
+    usable = logits.shape[1] == steps and not logits.is_inference()  # else it holds more, or cannot be written
+    return _centred(logits if usable else logits[:, -steps:].clone()), tokens
 
 
 def _centred(logits: Tensor) -> Tensor:
+    """In place, and a step at a time, as the logits are most of what a small model's case holds."""
     with trusted(), without_dispatch_modes():
         logits = logits.float()
-        logits = logits.masked_fill(logits < BANNED, -torch.inf)
-        return logits.sub_(logits.nan_to_num(0, 0, 0).mean(-1, keepdim=True))
+        logits.masked_fill_(logits < BANNED, -torch.inf)
+        means = [step.nan_to_num(0, 0, 0).mean(-1, keepdim=True) for step in logits.unbind(1)]
+        return logits.sub_(torch.stack(means, 1))
