@@ -1,7 +1,7 @@
 """Running a model on the CPU even though its code names another device, as in `.cuda()` or `device="cuda"`."""
 
 import re
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -36,9 +36,9 @@ def _run_on_host(run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[st
     if name == "record_stream":
         return None
     if (generator := kwargs.get("generator")) is not None and generator.device != HOST:
-        return _drawn_on(generator.device, function, args, kwargs)
+        return run(wraps(function)(partial(_drawn_on, generator.device, function)), args, kwargs)
     if name in ("cuda", "xpu", "hpu", "mtia", "pin_memory", compat.out_of_tree_name()):
-        return args[0].cpu()
+        return run(Tensor.cpu, args[:1], {})
     if function is Tensor.to and args[1:] and isinstance(args[1], (str, int, torch.device)):
         args = (args[0], HOST, *args[2:])
     if function is Tensor.type and args[1:] and (legacy := LEGACY_TYPE.search(str(args[1]))):
@@ -59,7 +59,7 @@ def _backward_within(mode: Calls, function: Any, args: tuple[Any, ...], kwargs: 
         torch.autograd.backward(*args, **kwargs)
 
 
-def _drawn_on(device: torch.device, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+def _drawn_on(device: torch.device, function: Any, /, *args: Any, **kwargs: Any) -> Tensor:
     """Only its own device can repeat a generator's numbers, and only in the dtype in which the target drew them."""
 
     def sent(tensor: Tensor) -> Tensor:

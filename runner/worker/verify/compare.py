@@ -1,7 +1,7 @@
 """Comparing tensors with what they should be, on the CPU. A mismatch is data until `require_match`."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,10 +26,6 @@ class Size:
     norm: float
     peak: float
 
-    @classmethod
-    def of_all(cls, sizes: "Collection[Size]") -> "Size":
-        return cls(math.hypot(*(size.norm for size in sizes)), max((size.peak for size in sizes), default=0.0))
-
 
 @dataclass(frozen=True)
 class Measure:
@@ -44,7 +40,6 @@ class Measure:
     where: str = ""
     defect: str = ""
     inconclusive: bool = False  # it is within limits that would accept a result 10% off
-    size: Size | None = None  # what the errors are relative to
 
     def named(self, name: str) -> "Measure":
         return replace(self, name=name) if name != self.name else self
@@ -158,9 +153,7 @@ def measure(
     actual, expected = as_real(actual), as_real(expected)
     squares, highest, allowed, at = 0.0, -1.0, 0.0, 0
     outside, value, right = 0, 0.0, 0.0
-    sizes = []
     for start, found, wanted in _chunks(actual, expected):
-        sizes += [] if size else [_size_of_chunk(wanted)]
         errors = (found - wanted).abs_()
         if not math.isfinite(square := float(errors.dot(errors))):
             errors[found == wanted] = 0  # the same infinity
@@ -186,22 +179,22 @@ def measure(
     if isinstance(tolerance, dict):
         where = f"{outside:,} of {actual.numel():,} elements are outside rtol and atol; {where}"
         return Measure(name, actual.numel(), peak=gap, peak_limit=allowed, where=where)
-    size = size or Size.of_all(sizes)
+    size = size or size_of(expected)
     l2, peak = _ratio(math.sqrt(squares), size.norm), _ratio(gap, size.peak)
-    return Measure(name, actual.numel(), l2, peak, tolerance, tolerance, where, size=size)
+    return Measure(name, actual.numel(), l2, peak, tolerance, tolerance, where)
 
 
 @trusted()
 def size_of(tensor: Tensor) -> Size:
     """Of its finite elements."""
-    return Size.of_all([_size_of_chunk(chunk) for _, chunk in _chunks(as_real(tensor))])
-
-
-def _size_of_chunk(chunk: Tensor) -> Size:
-    if not math.isfinite(square := float(chunk.dot(chunk))):
-        chunk = chunk.nan_to_num(nan=0, posinf=0, neginf=0)
-        square = float(chunk.dot(chunk))
-    return Size(math.sqrt(square), float(chunk.abs().amax()))
+    squares = peak = 0.0
+    for _, chunk in _chunks(as_real(tensor)):
+        if not math.isfinite(square := float(chunk.dot(chunk))):
+            chunk = chunk.nan_to_num(nan=0, posinf=0, neginf=0)
+            square = float(chunk.dot(chunk))
+        lowest, highest = chunk.aminmax()
+        squares, peak = squares + square, max(peak, -float(lowest), float(highest))
+    return Size(math.sqrt(squares), peak)
 
 
 def _chunks(*tensors: Tensor) -> Iterator[tuple[Any, ...]]:

@@ -225,4 +225,6 @@ def _is_whole(value: Any) -> bool:
 
 
 def _is_float(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
+    if not isinstance(value, Tensor) or (value.is_nested and value.layout is torch.strided):  # which has no shape
+        return False
+    return value.is_floating_point()

@@ -12,7 +12,7 @@ from runner.core.trusted import trusted
 from runner.worker.dtypes import Precision
 from runner.worker.models.model import Model
 from runner.worker.verify.asked import coarsest
-from runner.worker.verify.compare import WIDEST, Comparison, Measure, Size, Tolerance, compare, measure, size_of
+from runner.worker.verify.compare import WIDEST, Comparison, Measure, Size, Tolerance, compare, measure
 from runner.worker.verify.exact import same_values
 from runner.worker.verify.op_limits import measure_exactly
 from runner.worker.verify.passes import BUFFER, Pass, PassOptions
@@ -68,7 +68,8 @@ def judge(model: Model, options: PassOptions, actual: Pass, limits: Limits, othe
             actual = replace(actual, decisions=actual.decisions.within(options.slack))
             expected = reference(model, options, actual)
     wanted = _named(expected, actual, options.gradients)
-    found = _named(actual, actual, options.gradients) | _without_padding(actual, expected)
+    found, sizes = _named(actual, actual, options.gradients), _gradient_sizes(expected)
+    found |= _without_padding(actual, expected)
     for name in {*found, *wanted} if actual.buffers is not None else ():
         if name.startswith(BUFFER) and (first := dict(model.held.named_buffers()).get(name[len(BUFFER) :])) is not None:
             found.setdefault(name, first), wanted.setdefault(name, first)  # one side has left it as it was
@@ -80,12 +81,9 @@ def judge(model: Model, options: PassOptions, actual: Pass, limits: Limits, othe
         twin = f"{name} {other_mode(options)}"
         sources[twin], found[twin] = name, tensor
     measures = {
-        name: _measure(name, found.get(name), wanted.get(source), limits.tolerance) for name, source in sources.items()
+        name: _measure(name, found.get(name), wanted.get(source), limits.tolerance, sizes.get(source))
+        for name, source in sources.items()
     }
-    sizes = _gradient_sizes({name: wanted[name] for name in map(gradient_name, expected.gradients)}, measures)
-    for name, size in sizes.items():
-        if measures[name].size not in (None, size):
-            measures[name] = measure(name, found[name], wanted[name], limits.tolerance, size)
     if not all(m.ok for m in measures.values()):
         for name in _unrepeatable(model, options, actual, expected):
             measures[name] = Measure(name, 0, inconclusive=True)
@@ -110,9 +108,11 @@ def _named(result: Pass, asked: Pass, gradients: bool) -> dict[str, Tensor]:
     return named | {gradient_name(name): gradient for name, gradient in result.gradients.items() if gradients}
 
 
-def _measure(name: str, found: Tensor | None, wanted: Tensor | None, tolerance: Tolerance) -> Measure:
+def _measure(
+    name: str, found: Tensor | None, wanted: Tensor | None, tolerance: Tolerance, size: Size | None
+) -> Measure:
     if found is None or wanted is None or wanted.is_floating_point() or wanted.is_complex():
-        return measure(name, found, wanted, tolerance)
+        return measure(name, found, wanted, tolerance, size)
     return replace(measure_exactly(found, wanted), name=name, elements=wanted.numel())
 
 
@@ -141,10 +141,10 @@ def _aligned(kept: Tensor, output: Tensor) -> Tensor | None:
     return leading[(..., *[None] * (output.ndim - leading.ndim))]
 
 
-def _gradient_sizes(gradients: dict[str, Tensor], measures: dict[str, Measure]) -> dict[str, Size]:
+def _gradient_sizes(expected: Pass) -> dict[str, Size]:
     """Each gradient's own size or, for one that is zero (an attention key's bias), that of all together."""
-    sizes = {name: measures[name].size or size_of(gradient) for name, gradient in gradients.items()}
-    whole = Size.of_all(sizes.values())
+    sizes = {gradient_name(name): size for name, size in expected.sizes.items()}
+    whole = Size(math.hypot(*(s.norm for s in sizes.values())), max((s.peak for s in sizes.values()), default=0))
     return {name: whole if size.peak <= ZERO * whole.peak else size for name, size in sizes.items()}
 
 

@@ -17,6 +17,7 @@ ATEN = torch.ops.aten
 PIECE = 2**17  # elements of a weight that are widened at a time, so that they stay in the processor's cache
 LOOKUPS = (ATEN.embedding.default, ATEN.index_select.default, ATEN.index.Tensor)
 ALIASES = (ATEN.detach.default, ATEN.alias.default, ATEN.clone.default)
+SUMS = (ATEN.add.Tensor, ATEN.add_.Tensor)  # autograd adds to a parameter's gradient in place
 GROUPED_PRODUCT = ATEN._grouped_mm.default if hasattr(ATEN, "_grouped_mm") else None  # older torch has none
 Finish = Callable[[Tensor], Tensor]  # works on each element alone, and may do so in place
 Index = tuple[slice, ...]  # one for each axis
@@ -158,13 +159,10 @@ class Deferred(Lazy):
                 return tuple(items)
 
             return Deferred(swapped(self.shape), lambda at: block(swapped(at)).transpose(first, second), *self.factors)
-        if (
-            op is ATEN.add.Tensor
-            and not kwargs
-            and all(type(arg) is Deferred and arg.shape == self.shape for arg in args)
-        ):
-            other = args[1]
-            return Deferred(self.shape, lambda index: block(index) + other.block(index), *self.factors, *other.factors)
+        if op in SUMS and not kwargs and all(type(arg) is Deferred and arg.shape == self.shape for arg in args):
+            total, more = self if op is ATEN.add_.Tensor else Deferred(self.shape, block), args[1].block
+            total.block, total.factors = lambda index: block(index) + more(index), self.factors + args[1].factors
+            return total
         return None
 
 

@@ -23,6 +23,7 @@ from runner.worker.models.lending import is_large
 from runner.worker.models.model import Model
 from runner.worker.models.outputs import split_outputs
 from runner.worker.models.quantised import can_be_cast, has_packed_weights
+from runner.worker.verify.compare import Size
 from runner.worker.verify.decisions import Decisions, Strayed
 from runner.worker.verify.exact import same_bits
 from runner.worker.verify.heap import trim_heap
@@ -66,6 +67,7 @@ class Pass:
     loss_scale: float = 1.0
     arithmetic: Arithmetic = IEEE  # of the device
     repeats: bool = False  # a second pass gave the same outputs, bit for bit
+    sizes: dict[str, Size] = field(default_factory=dict)  # of a reference: those of its gradients
     drew: bool = False  # of a reference: whether the model drew random numbers from torch
     asked: frozenset[torch.dtype] = frozenset()  # of a reference: the half precisions that the model's code named
     strayed: Strayed = field(default_factory=dict)  # of a reference: where it followed the target a long way

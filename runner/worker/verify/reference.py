@@ -13,6 +13,7 @@ from runner.worker.models.model import Model
 from runner.worker.modes import Run, unchanged
 from runner.worker.verify import progress
 from runner.worker.verify.asked import Asked
+from runner.worker.verify.compare import Size, size_of
 from runner.worker.verify.decisions import Strayed
 from runner.worker.verify.delivery import Delivery, Receiver
 from runner.worker.verify.gradcheck import GradientCheck
@@ -29,9 +30,11 @@ def reference(model: Model, options: PassOptions, actual: Pass | None = None) ->
     if not following and (kept := model.kept.get(key)):
         return kept
     gradients: dict[str, Tensor] = {}
+    sizes: dict[str, Size] = {}
 
     def keep(name: str, gradient: Tensor) -> None:
         """float32 is exact enough, in half the memory."""
+        sizes[name] = size_of(gradient)  # first, as factors that cancel no longer do in float32
         if isinstance(gradient, Deferred):
             gradients[name] = gradient.compact()
         else:
@@ -42,7 +45,7 @@ def reference(model: Model, options: PassOptions, actual: Pass | None = None) ->
         if options.gradients and not options.input_gradient and GradientCheck not in model.kept
         else None
     )
-    result = replace(in_float64(model, options, actual, keep, check=check), gradients=gradients)
+    result = replace(in_float64(model, options, actual, keep, check=check), gradients=gradients, sizes=sizes)
     model.kept.update({GradientCheck: check} if check else {})
     model.kept.update({} if following else {key: result})
     return result
@@ -99,6 +102,7 @@ def in_float64(
             outputs, discrete = forward_and_backward(
                 model, module, inputs, scale * backward, around, gradients.around_backward
             )
+            gradients.take_the_rest(leaves)
         in_parts.update(gradients.too_soon)
         drew = not torch.equal(torch.get_rng_state(), unused)
         outputs = {name: t.whole() if isinstance(t, Lazy) else widened(t) for name, t in outputs.items()}

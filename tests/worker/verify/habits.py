@@ -80,3 +80,21 @@ def _float32_only(x):
     if x.dtype != torch.float32:
         raise ValueError("float32 only")
     return x
+
+
+class Differentiating(nn.Module):
+    """It runs a backward pass of its own."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.net = how, nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 4))
+
+    def forward(self, x):
+        probe = x.detach().clone().requires_grad_()
+        with torch.enable_grad():
+            (own := self.net(probe)).square().mean().backward()
+        if self.how == "cleared":
+            self.zero_grad()
+        if self.how == "read":
+            x = x + self.net[0].bias.grad
+        return own.detach() if self.how == "only" else self.net(x + probe.grad)

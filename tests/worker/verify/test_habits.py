@@ -77,3 +77,12 @@ def test_so_is_one_in_a_model_that_is_too_large_to_try_again_with_whole_weights(
 def test_a_wrong_op_fails_a_model_whose_reference_raises():
     with pytest.raises(Failure, match=r"aten\.addmm"):
         run_check("forward", during=faulty("addmm", lambda result: result * 1.02), **model("Insisting", "assert"))
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("how", ["cleared", "kept", "read", "only"])
+def test_a_model_may_run_a_backward_pass_of_its_own(how, dtype):
+    assert run_check("backward", dtype=dtype, ops="none", **model("Differentiating", how))["gradients"] == 4
+    with pytest.raises(Failure):
+        doubled = faulty("tanh_backward", lambda gradient: gradient * 2)
+        run_check("backward", dtype=dtype, ops="none", during=doubled, **model("Differentiating", how))

@@ -41,6 +41,23 @@ class Looped(Language):
         return checkpoint(self.head, x, use_reentrant=True)
 
 
+class Conditioned(nn.Module):
+    """What is added to every key has a gradient of zero, whose factors cancel."""
+
+    def __init__(self):
+        super().__init__()
+        self.keys, self.condition = nn.Linear(64, 64), nn.Linear(200, 64, bias=False)
+
+    def forward(self, x, condition):
+        keys = self.keys(x) + self.condition(condition.expand(-1, x.shape[1], -1).contiguous())
+        return nn.functional.scaled_dot_product_attention(x, keys, x)
+
+
+class Ragged(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * torch.cat(torch.nested.nested_tensor([x[:1], x[1:]]).ge(0).unbind())
+
+
 def narrow(**arguments):
     return Language(**arguments).bfloat16()
 
@@ -92,8 +109,20 @@ def test_a_weight_that_reentrant_checkpoints_share_gets_all_its_gradient(monkeyp
     monkeypatch.setattr(lending, "LARGE", large)
     model = zoo.own(f"{__name__}:Looped", inputs=[{"values": [[1, 7, 299], [7, 150, 0]]}])
     assert run_check("backward", dtype=dtype, **model)["gradients"] == 4
+    assert lazy.Overwritten not in loaded().kept
     with pytest.raises(Failure, match="gradient of"):
         run_check("backward", dtype=dtype, ops="none", during=faulty("tanh_backward", lambda g: g * 2), **model)
+
+
+def test_a_deferred_gradient_that_cancels_is_held_against_the_others():
+    model = zoo.own(f"{__name__}:Conditioned", inputs=[{"shape": [2, 8, 64]}, {"shape": [2, 1, 200]}])
+    assert run_check("backward", tolerance=1e-4, **model)["too_loose"] == []
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_large_model_may_compare_a_nested_tensor():
+    model = zoo.own(f"{__name__}:Ragged", args=[64, 64], inputs=[{"shape": [4, 64]}])
+    assert run_check("forward", **model)["error"] < 1e-6
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
