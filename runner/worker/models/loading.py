@@ -54,10 +54,12 @@ def load_model(
         if "builtin" not in spec:
             progress(f"loading model {spec['name']}")
         model = _seeded(spec, seed, partial(demand.admit, spec, loaded=False))
-        lender = Lender(model.held, lambda: _seeded(spec, seed, partial(ANY_USE.admit, spec, loaded=False)).held)
+        if not _is_instance(spec):
+            lender = Lender(model.held, lambda: _seeded(spec, seed, partial(ANY_USE.admit, spec, loaded=False)).held)
+            model = replace(model, lender=lender)
         if model.feed and demand.check in RUNNING:
             model.feed.load()
-        _kept[key] = model if _is_instance(spec) else replace(model, lender=lender)
+        _kept[key] = model
     demand.admit(spec, Weights.of(_kept[key].held), loaded=True)
     return _kept[key]
 

@@ -186,13 +186,9 @@ def _held_tighter(
     return replace(own, inconclusive=error > WIDEST)
 
 
-def _error(found: Measure) -> float:
-    return max(found.l2, found.peak)
-
-
 @dataclass
 class _Simulation:
-    """Limits from the error that rounding alone causes in this model. They do not depend on the target's results."""
+    """Limits from the error that rounding alone causes in this model. The target's results never widen one."""
 
     model: Model
     options: PassOptions
@@ -215,10 +211,12 @@ class _Simulation:
             # Reading a large gradient takes as long as the pass. What is within its limit has no use for a wider one.
             wanting = bad if draw >= (DRAWS if in_advance else 1) else widened.values()
             # Nor has a tensor any use for a limit that is over the cap, and far over its error.
-            enough = {
-                sources[m.name]: max(WIDEST, AMPLE * _error(m)) / self.margin for m in sorted(wanting, key=_error)
-            }
-            healthy = self._draw(draw, {name: enough[name] for name in enough.keys() & self.wanted.keys()})
+            enough: dict[str, float] = {}
+            for found in wanting:
+                if (source := sources[found.name]) in self.wanted:
+                    ample = max(WIDEST, AMPLE * found.l2, AMPLE * found.peak) / self.margin
+                    enough[source] = max(ample, enough.get(source, 0))
+            healthy = self._draw(draw, enough)
             widened = {name: self._widened(m, healthy.get(sources[name])) for name, m in widened.items()}
             limited = dict(widened) if draw < DRAWS else limited
         return tuple(self._verdict(measures[name], limited[name], widened[name]) for name in measures)

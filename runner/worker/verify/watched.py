@@ -68,7 +68,7 @@ class Watcher(OpChecker):
 
 
 def run_watched(backend: Backend, model: Model, options: PassOptions, watcher: Watcher | None = None) -> Pass:
-    """The plain pass, with what the watched one saw. Its decisions are recorded if it has gradients."""
+    """The plain pass, with what the watched one saw. It has its decisions if it has gradients, or surely none."""
     watcher = watcher or Watcher.of(backend, options)
     keep_heap()
     # Watching Python's calls turns torch's fused layers off, so a model that has them is asked in a pass of its own.
