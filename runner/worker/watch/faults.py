@@ -1,12 +1,9 @@
 """Telling the journal of a fault, once it is sure to be one."""
 
-import json
-import os
 import sys
 import time
 from contextlib import suppress
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,9 +12,7 @@ from torch import Tensor
 from runner.core.blame import Blame
 from runner.core.watching import Settings
 from runner.worker import compat
-from runner.worker.verify import example
 from runner.worker.verify.blame import Verdict, blame
-from runner.worker.verify.blame import example as whole_example
 from runner.worker.verify.compare import worst
 from runner.worker.verify.definitions import NoReference
 from runner.worker.verify.op_call import described, tensors_among
@@ -27,6 +22,7 @@ from runner.worker.verify.op_source import Source
 from runner.worker.verify.ops import MAX_FAULTS, OpFault
 from runner.worker.watch.journal import Journal
 from runner.worker.watch.nonfinite import Origin
+from runner.worker.watch.saved_call import save_call
 
 SQUARABLE = 1e15  # beyond this, or under its reciprocal, float32 cannot hold a sum of squares
 ASKED = 0.02  # an error up to this, which goes with a switch for speed, is what that switch means
@@ -72,7 +68,7 @@ class Faults:
         self._wrong.add((fault.op, check.device))
         if verdict and verdict.blame is not Blame.TRANSIENT:
             with suppress(NoReference, RuntimeError, OSError, MemoryError):
-                told["example"] = str(self._saved(check, number))
+                told["example"] = str(save_call(check, self._journal.folder, number))
         self._tell(told, verdict, number)
         return ""
 
@@ -106,14 +102,6 @@ class Faults:
         deadline = time.monotonic() + PATIENCE * self._settings.fail_fast
         while time.monotonic() < deadline and self._journal.folder.is_dir():  # the job must not use the wrong result
             time.sleep(0.1)
-
-    def _saved(self, check: Check, number: int) -> Path:
-        """What it takes to make a reproducer, in a process like this one."""
-        path = self._journal.folder / f"{os.getpid()}-{number}.pt"
-        example.save([whole_example(check), example.piece_of(check)], path)
-        surroundings = {"python": sys.executable, "folder": str(Path.cwd()), "env": dict(os.environ)}
-        path.with_suffix(".json").write_text(json.dumps(surroundings))
-        return path
 
 
 def versions_of(args: Any, kwargs: dict[str, Any]) -> list[int]:
