@@ -184,7 +184,7 @@ class Interceptor:
         return results.pop()
 
     def _unusual(self, op: Any, composite: bool, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        tracing = _any(keys & TRACING) or any(map(_C._get_dispatch_mode, TRACING_MODES))
+        tracing = _any(keys & TRACING) or _in_a_tracing_mode()
         tensors = list(tensors_among((*args, *kwargs.values())))
         wrapped = _any(keys & WRAPPING) or op.overloadpacket.__name__.removesuffix("_") in ALIASES
         rewritten = _any(keys & compat.AUTOCAST) or (composite and not any(_computes(op, t) for t in tensors))
@@ -214,6 +214,8 @@ class _Door(compat.DispatchMode):
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _in_a_tracing_mode():  # DTensor works out its shardings on fake tensors, which only their own mode can run
+            return op(*args, **(kwargs or {}))
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented
         with _C._SetExcludeDispatchKeyGuard(EVERY_OP, False):
@@ -221,6 +223,11 @@ class _Door(compat.DispatchMode):
 
 
 _DOOR = _Door()
+
+
+def _in_a_tracing_mode() -> bool:
+    """Whether torch's fake, proxy or functional mode is active, in which tensors have no values."""
+    return any(map(_C._get_dispatch_mode, TRACING_MODES))
 
 
 def sees_all() -> bool:
