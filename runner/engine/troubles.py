@@ -40,6 +40,8 @@ def of_reply(case: Case, reply: Reply) -> str:
         return Trouble.FATAL
     if blame in CLEARED:
         return CLEARED[blame]
+    if "known_fault" in values and blame not in OF_HARDWARE:
+        return Trouble.SETUP
     if "op" in values or blame in (*OF_HARDWARE, Blame.KERNEL):
         return Trouble.WRONG
     if has_own_model(case):  # it may be wrong on every machine

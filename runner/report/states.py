@@ -121,6 +121,8 @@ def _untold(case: CaseResult) -> Trouble:
         or blame in (Blame.MODEL, Blame.SETTING)
     ):
         return Trouble.ERROR
+    if "known_fault" in case.values:
+        return Trouble.SETUP
     if diagnosed and blame not in (Blame.TRANSIENT, Blame.DEVICE):
         excused = any(rule.id in diagnosed and (rule.trouble or rule.suspects) for rule in rules())
         return Trouble.SETUP if excused else Trouble.WRONG

@@ -108,7 +108,10 @@ def headline(case: CaseResult) -> str:
     keys = HEADLINES.get(case.check, [key for key in short if key not in judged])[:MAX_HEADLINE_VALUES]
     wanted = dict.fromkeys([*keys, *(() if RATES.keys() & keys else judged), "record_error"])
     shown = [key for key in wanted if values.get(key) not in (None, "")]
-    return clipped(", ".join(named(key, values[key]) for key in shown), 1)
+    parts = [named(key, values[key]) for key in shown]
+    if isinstance(excused := values.get("excused"), dict) and excused:
+        parts.append(f"a mismatch excused in {' and '.join(excused)}")
+    return clipped(", ".join(parts), 1)
 
 
 def named(key: str, value: Any) -> str:

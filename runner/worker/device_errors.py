@@ -37,6 +37,12 @@ def trouble_of(error: BaseException) -> Trouble:
     return Trouble.ERROR
 
 
+def is_the_runtimes(error: BaseException) -> bool:
+    """Whether the device's runtime or one of its libraries raised it, whatever its code."""
+    accelerator_error = getattr(sys.modules.get("torch"), "AcceleratorError", ())
+    return isinstance(error, accelerator_error) or bool(RUNTIME.match(str(error)) or LEVEL_ZERO.match(str(error)))
+
+
 def _own(error: BaseException) -> Trouble | None:
     torch = sys.modules.get("torch")  # importing it may be what failed
     if isinstance(error, (MemoryError, getattr(getattr(torch, "cuda", None), "OutOfMemoryError", MemoryError))):

@@ -38,9 +38,8 @@ def test_nothing_verified_is_not_ok():
 @pytest.mark.parametrize(
     ("outcome", "blame", "rule", "state"),
     [
-        (FAILED, "device", "fused-sgd", State.CRITICAL),
         (FAILED, "kernel", "blame-kernel", State.CRITICAL),
-        (FAILED, "kernel", "fused-sgd", State.UNKNOWN),
+        (FAILED, "kernel", "known-fault", State.CRITICAL),
         (FAILED, "model", "blame-model", State.UNKNOWN),
         (FAILED, None, "tf32-override", State.UNKNOWN),
         (ERROR, None, "", State.UNKNOWN),
@@ -49,3 +48,8 @@ def test_nothing_verified_is_not_ok():
 def test_a_watched_job_or_an_old_result_is_judged_by_its_blame_and_diagnosis(outcome, blame, rule, state):
     told = case(outcome=outcome, values={"blame": blame}, diagnoses=(Diagnosis(rule, "cause", "fix"),))
     assert verdict([told]).state is state
+
+
+def test_a_known_fault_of_torch_in_a_watched_job_says_nothing_against_the_machine():
+    told = case(outcome=FAILED, values={"blame": "kernel", "known_fault": "cpu-fused-sgd"})
+    assert verdict([told]).state is State.UNKNOWN

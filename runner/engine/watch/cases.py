@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from runner.core.excuses import Cause
 from runner.core.rank_names import with_rank
 from runner.core.results import CaseResult, Diagnosis, Outcome
 from runner.engine.watch.findings import Fault, Findings, Tally, Where
@@ -13,7 +14,6 @@ from runner.machine.diagnose import diagnose_op
 
 SUITE, CHECK = "watch", "workload"
 NOTABLE = 0.01  # of the job's time: an op of torch's own that could not be checked is a warning from here
-BY_NATURE = ("its result is random",)
 NO_TORCH = (
     "no process of the job was seen to import torch; if one did, it ran in a container or on another host, or its "
     "Python is older than 3.10, or PYTHONPATH was replaced or ignored where runner is not installed"
@@ -99,7 +99,7 @@ def _of_device(device: str, tallies: Sequence[Tally], faults: Sequence[Fault], f
         "calls": counts["calls"],
         "watched": round(min(times["watched"] / own_time, 1), 4),
         "overhead": round(times["cost"] / own_time, 4),
-        "unchecked_ops": reasons,
+        "unchecked_ops": {what: str(why) for what, why in reasons.items()},
         "not_verified": {what: round(min(share, 1), 4) for what, share in shares.most_common()},
         "error": error,
         "limit": limit,
@@ -107,8 +107,10 @@ def _of_device(device: str, tallies: Sequence[Tally], faults: Sequence[Fault], f
     warnings = tuple(
         f"not verified: {what}, {_percent(share)} of the job's time: {reasons[what]}"
         for what, share in shares.most_common()
-        if reasons[what] not in BY_NATURE and (share >= NOTABLE or not what.startswith("aten."))
+        if reasons[what].cause is not Cause.RANDOM and (share >= NOTABLE or not what.startswith("aten."))
     )
+    if excused := {op: text for tally in tallies for op, text in tally.excused.items()}:
+        values["excused"] = excused
     case = CaseResult(
         f"{CHECK}[{device}]", SUITE, CHECK, Outcome.PASSED, device, device, values=values, warnings=warnings
     )
@@ -121,6 +123,8 @@ def _of_device(device: str, tallies: Sequence[Tally], faults: Sequence[Fault], f
     values |= {"op": first.op, "error": first.error, "limit": first.limit} | (
         {"blame": first.blame} if first.blame else {}
     )
+    if all(fault.known_fault for fault in faults):
+        values["known_fault"] = first.known_fault
     values |= {"reproducers": list(dict.fromkeys(reproducers))} if reproducers else {}
     message = "\n".join(filter(None, [first.message, others and f"also wrong: {others}"]))
     return replace(

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from runner.core.blame import Blame
+from runner.core.excuses import Cause, ErrorSize, Finding, WhyNot
 from runner.core.workload import Workload
 
 Where = tuple[int | None, str]  # a rank and a device
@@ -24,6 +26,7 @@ class Fault:
     example: str = ""  # the file from which a reproducer can be made
     loose: bool = False  # a NaN that counts only if nothing has taken it up by the end
     reproducer: str = ""
+    known_fault: str = ""  # the fault of torch that it looks like, by its name
 
 
 @dataclass
@@ -31,7 +34,8 @@ class Tally:
     name: str = ""
     counts: Counter[str] = field(default_factory=Counter)
     closest: tuple[float, float] = (0, 0)  # the error that came closest to its limit, and that limit
-    reasons: dict[str, str] = field(default_factory=dict)  # for what was not verified
+    reasons: dict[str, WhyNot] = field(default_factory=dict)  # for what was not verified
+    excused: dict[str, str] = field(default_factory=dict)  # the first mismatch of each op that is no fault, and why
     spent: dict[str, tuple[float, bool]] = field(default_factory=dict)  # its seconds, and whether all were counted
     processes: set[int] = field(default_factory=set)
 
@@ -41,7 +45,7 @@ class Tally:
         pairs = (self.closest, tuple(facts.get("closest", (0, 0))))
         self.closest = max(pairs, key=lambda pair: pair[0] / pair[1] if pair[1] else -1)
         for what, entry in facts["unverified"].items():
-            self.reasons.setdefault(what, entry["why"])
+            self.reasons.setdefault(what, WhyNot(Cause[entry["cause"]], entry["why"]))
             if entry["seconds"] is not None:
                 self.spent[what] = self.spent.get(what, (0, False))[0] + entry["seconds"], entry["region"]
 
@@ -83,6 +87,9 @@ class Findings:
             self.troubles.setdefault(record["doing"], record["trouble"])
         if "call" in record:
             self.workload.add(record["call"], record["device"], record["telling"])
+        if "excused" in record:
+            own = self.devices.setdefault((rank, record["device"]), Tally())
+            own.excused.setdefault(record["op"], record["excused"])
         if tally := record.get("tally"):
             for device, facts in tally.pop("devices").items():
                 self.news += (rank, device) not in self.devices
@@ -96,5 +103,18 @@ class Findings:
         if record["fault"] is None:
             self._faults.pop((process, record["number"]), None)
             return None
+        findings = record["fault"].pop("findings", [])
         fault = self._faults[process, record["number"]] = Fault(rank, **record["fault"])
+        if findings and all(findings) and fault.blame == Blame.KERNEL:
+            self._name_known_fault(fault, [Finding(**one | {"size": ErrorSize(**one["size"])}) for one in findings])
         return fault if record.get("sure") else None
+
+    def _name_known_fault(self, fault: Fault, findings: list[Finding]) -> None:
+        """It stays a fault, as the job has used a wrong result. But the machine is not to blame."""
+        from runner.machine.known_faults import Platform, explaining
+
+        kind = fault.device.partition(":")[0]
+        name = self.devices.get((fault.rank, fault.device), Tally()).name
+        platform = Platform(frozenset({kind} if kind == "cpu" else {kind, "accelerator"}), name, {"torch": self.torch})
+        if known := explaining(platform, findings):
+            fault.known_fault, fault.message = known.name, f"{fault.message}\n{known}"

@@ -6,7 +6,7 @@ from typing import Any
 from runner.core.results import CaseResult, Diagnosis, Outcome
 from runner.machine.diagnose.symptoms import Symptoms
 
-__all__ = ["Symptoms", "diagnose", "diagnose_op", "known_fault_of_op"]
+__all__ = ["Symptoms", "diagnose", "diagnose_op"]
 
 Trial = Callable[[Mapping[str, str | None]], bool]  # does the case pass with these variables changed? None unsets
 
@@ -36,11 +36,3 @@ def diagnose_op(message: str, family: str, machine: dict[str, Any]) -> tuple[Dia
     result = CaseResult("", "", "workload", Outcome.FAILED, message=message)
     symptoms = Symptoms(result, machine, {}, {"families": [family], "available": []}, "")
     return tuple(found for found in diagnose(symptoms, lambda _: False) if not found.cause.startswith("perhaps"))
-
-
-def known_fault_of_op(message: str, family: str, machine: dict[str, Any]) -> Diagnosis | None:
-    """The rules for faults of torch's own are those that start with an op's name."""
-    from runner.machine.diagnose.rules import rules
-
-    known = {rule.id for rule in rules() if rule.message.startswith("aten")}
-    return next((found for found in diagnose_op(message, family, machine) if found.rule in known), None)

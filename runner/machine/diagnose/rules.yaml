@@ -558,7 +558,6 @@
 
 # A sweep lists other faults first, and those may well be the machine's.
 - id: known-fault
-  trouble: setup
   message: '\Aknown fault [\w-]+:'
   facts: {check: kernels}
   cause: this is a recorded fault of torch or torch-xla itself, not of this machine
@@ -582,26 +581,11 @@
   cause: torch-xla has no backward for a batch norm in eval mode
   fix: run that layer in train mode, or replace it with a scale and a shift
 
-- id: layer-norm-sum
-  trouble: setup
-  message: aten\.native_layer_norm_backward\((bf|fp)16\[.*\n +output [12]
-  facts: {family: cpu, outcome: failed}
-  cause: on a CPU, torch adds up a layer norm's weight and bias gradients row by row in half precision, which loses much over thousands of rows
-  fix: call float() on the norm's input and keep its parameters in float32; if the input has few rows, the fault is another
-
-- id: fused-sgd
-  trouble: setup
-  message: aten\._fused_sgd_?\(\[(bf|fp)16
-  facts: {family: cpu, outcome: failed, torch: '2\.([4-9]|1[0-3])\..*'}
-  cause: on a CPU, the fused SGD of torch {torch} leaves most half-precision weights as they were
-  fix: use foreach=True in place of fused=True, or update torch
-
-- id: half-grid-sample
-  trouble: setup
-  message: aten\.grid_sampler_\dd(_backward)?\((bf|fp)16
+- id: known-fault-of-an-op
+  message: '\nblame kernel.*\nknown fault [\w-]+: (?P<what>[^;\n]+); (?P<remedy>.+)'
   facts: {outcome: failed}
-  cause: torch's grid_sample is known to work out its coordinates in half precision, so it reads the wrong places
-  fix: call float() on the image and the grid
+  cause: "a known fault of torch {torch}: {what}"
+  fix: "{remedy}"
 
 # --- Wrong answers
 

@@ -22,6 +22,7 @@ CROWDED = 0.1  # of a device's memory: with less free, one more context on each 
 class Verdict:
     blame: Blame
     evidence: str
+    switch: str = ""  # the switch under torch with which the call is right, if one is to blame
 
     def __str__(self) -> str:
         return f"blame {self.blame.value}: {self.evidence}"
@@ -107,5 +108,5 @@ def _switch(check: Check) -> Verdict | None:
             with suppress(RuntimeError), switched(path, careful):  # the user may have frozen the switches
                 if _right_on(check, check.device):
                     setting = f"torch.{path} = {careful}"
-                    return Verdict(Blame.SETTING, f"the call is right with {setting}")
+                    return Verdict(Blame.SETTING, f"the call is right with {setting}", path)
     return None

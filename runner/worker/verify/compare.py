@@ -1,15 +1,18 @@
 """Comparing tensors with what they should be, on the CPU. A mismatch is data until `require_match`."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from runner.core.contract import Failure
+from runner.core.excuses import ErrorSize, WhyNot
 from runner.core.trusted import trusted
-from runner.worker.verify.exact import as_real, position
+from runner.worker.verify import outliers
+from runner.worker.verify.exact import as_real, differing, position
 
 Tolerance = float | dict[str, float]  # a bound on both relative errors, or `rtol` and `atol` for each element
 CHUNK = 2**15  # elements held in float64 at a time: few enough for the cache, and for torch to use one thread
@@ -17,14 +20,36 @@ ROWS = 2**18  # elements in the rows that are read together
 MAX_NAMED = 3
 CEILING = 0.1  # a limit that would accept a result this far off proves nothing
 WIDEST = 0.8 * CEILING  # a limit that a result 10% off does not get under, whatever its rounding
+GARBAGE = 10  # an element that is off by so many times the largest has nothing to do with its right value
+# Functions such as GELU have an absolute error of about this in float32, however small their result is. It is allowed
+# for where a tensor is judged without its outliers, and shrinks with a tensor whose values are all under 1.
+TAIL_ERROR = 2.0**-20
+# A model's `finfo(x.dtype).min` is past this in the reference. It is a mask, and matches that of any other dtype.
+ENDLESS, FP16_MASK = 1e150, 2.0**15
+WITHOUT_OUTLIERS = "apart from its largest values"
 
 
 @dataclass(frozen=True)
 class Size:
-    """What errors are relative to: an L2 norm and a largest magnitude."""
+    """What errors are relative to: an L2 norm and a largest magnitude, of a tensor or of its smaller elements."""
 
     norm: float
     peak: float
+    below: float = math.inf  # only elements whose right value is smaller than this are compared
+    allowed: float = 0.0  # an absolute error that does not count
+    bulk: bool = True  # they are most of the elements, a mask aside, and would hardly count in the whole tensor
+
+
+@dataclass(frozen=True)
+class Excused:
+    """A mismatch that was measured, and why it is no fault."""
+
+    why: WhyNot
+    mismatch: str
+    share: float  # of the result's elements, which were left out for it
+
+    def __str__(self) -> str:
+        return f"{self.why}: {self.mismatch}"
 
 
 @dataclass(frozen=True)
@@ -40,6 +65,9 @@ class Measure:
     where: str = ""
     defect: str = ""
     inconclusive: bool = False  # it is within limits that would accept a result 10% off
+    flaw: str = ""  # `shape` or `dtype`, if that is the defect
+    size: ErrorSize | None = None  # of an op's mismatch, for the excuses that explain an error up to some size
+    excused: tuple[Excused, ...] = ()
 
     def named(self, name: str) -> "Measure":
         return replace(self, name=name) if name != self.name else self
@@ -81,8 +109,8 @@ def within(what: str, error: float, limit: float) -> Measure:
     return Measure("", 1, l2_limit=None, peak=error, peak_limit=limit, where=what)
 
 
-def defect(what: str) -> Measure:
-    return Measure("", 1, l2_limit=None, peak_limit=0, defect=what)
+def defect(what: str, flaw: str = "") -> Measure:
+    return Measure("", 1, l2_limit=None, peak_limit=0, defect=what, flaw=flaw)
 
 
 def worst(*measures: Measure) -> Measure:
@@ -94,6 +122,7 @@ class Comparison:
     """The measures of several tensors."""
 
     measures: tuple[Measure, ...]
+    precision: str = ""  # of a whole pass: whose limits it was held to, which the model's own casts may have lowered
 
     @property
     def mismatches(self) -> list[Measure]:
@@ -128,73 +157,167 @@ class Comparison:
 
 
 def compare(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: Tolerance) -> Comparison:
-    """Compare tensors of the same names. One that only one side has is a mismatch."""
+    """Compare tensors of the same names, whole and without their outliers. One that a side lacks is a mismatch."""
     names = dict.fromkeys([*expected, *actual])
     return Comparison(tuple(measure(name, actual.get(name), expected.get(name), tolerance) for name in names))
 
 
+def measure(name: str, actual: Tensor | None, expected: Tensor | None, tolerance: Tolerance) -> Measure:
+    """Compare one tensor, whole and without its outliers.
+
+    Nothing here tells how far rounding moves the small elements, so only those far above its noise are judged apart.
+    """
+    sizes = [] if expected is None or isinstance(tolerance, dict) else sizes_of(expected)
+    apart = [size for size in sizes[1:] if size.bulk and size.peak > 1000 * size.allowed]
+    return worst(*measure_each(name, actual, expected, tolerance, sizes[:1] + apart))
+
+
 @trusted()
-def measure(
+def measure_each(
     name: str,
     actual: Tensor | None,
     expected: Tensor | None,
     tolerance: Tolerance,
-    size: Size | None = None,
+    sizes: Sequence[Size],
     enough: float = math.inf,
-) -> Measure:
-    """`size` stands in for the reference's own, where that is zero but for rounding.
+) -> list[Measure]:
+    """One measure for each of `sizes`, in one reading. A defect, or `rtol` and `atol`, give a single one.
 
-    Given that, it reads no further once both relative errors are over `enough`, so the true ones may be larger.
+    It reads no further once all relative errors are over `enough`, so the true ones may be larger.
     """
     if actual is None or expected is None:
-        return Measure(name, 0, defect="missing" if actual is None else "the reference has no such tensor")
+        return [Measure(name, 0, defect="missing" if actual is None else "the reference has no such tensor")]
     if actual.shape != expected.shape:
-        return Measure(name, 0, defect=f"shape {list(actual.shape)}, expected {list(expected.shape)}")
+        return [Measure(name, 0, defect=f"shape {list(actual.shape)}, expected {list(expected.shape)}")]
     actual, expected = as_real(actual), as_real(expected)
-    squares, highest, allowed, at = 0.0, -1.0, 0.0, 0
-    outside, value, right = 0, 0.0, 0.0
+    if not actual.numel():
+        return [Measure(name, 0)]
+    tallies = [_Elementwise(tolerance)] if isinstance(tolerance, dict) else [_Relative(s, tolerance) for s in sizes]
     for start, found, wanted in _chunks(actual, expected):
         errors = (found - wanted).abs_()
-        if not math.isfinite(square := float(errors.dot(errors))):
-            errors[found == wanted] = 0  # the same infinity
+        if not errors.sum() < ENDLESS:
+            errors[_same_extreme(found, wanted)] = 0
             if not errors.isfinite().all():
-                return _not_finite(name, actual, expected, tolerance)
-            square = float(errors.dot(errors))
-        squares += square
-        scores = errors
-        if isinstance(tolerance, dict):
-            allowance = wanted.abs().nan_to_num_(posinf=0) * tolerance.get("rtol", 0) + tolerance.get("atol", 0)
-            scores = (errors / allowance).nan_to_num_(nan=0, posinf=math.inf)
-            outside += int((scores > 1).sum())
-        if (score := float(scores.amax())) > highest:
-            index = int(scores.argmax())
-            highest, at, value, right = score, start + index, float(found[index]), float(wanted[index])
-            allowed = float(allowance[index]) if isinstance(tolerance, dict) else 0.0
-        if size and math.sqrt(squares) > enough * size.norm and highest > enough * size.peak:
+                return [_not_finite(name, actual, expected, tolerance)]
+        for tally in tallies:
+            tally.add(start, found, wanted, errors)
+        if all(tally.is_over(enough) for tally in tallies):
             break
-    if not actual.numel():
-        return Measure(name, 0)
-    where = f"worst at {position(at, actual)}: {value:.7g}, expected {right:.7g}"
-    gap = 0.0 if value == right else abs(value - right)
-    if isinstance(tolerance, dict):
-        where = f"{outside:,} of {actual.numel():,} elements are outside rtol and atol; {where}"
-        return Measure(name, actual.numel(), peak=gap, peak_limit=allowed, where=where)
-    size = size or size_of(expected)
-    l2, peak = _ratio(math.sqrt(squares), size.norm), _ratio(gap, size.peak)
-    return Measure(name, actual.numel(), l2, peak, tolerance, tolerance, where)
+    return [tally.measure(name, actual) for tally in tallies]
+
+
+def _same_extreme(found: Tensor, wanted: Tensor) -> Tensor:
+    """Where both are equal, infinite or not, or each is the end of its own dtype's range."""
+    endless = (wanted.abs() > ENDLESS) & wanted.isfinite()
+    return (found == wanted) | (endless & (found * wanted.sign() >= FP16_MASK))
+
+
+class _Tally:
+    """Keeps the worst element of the chunks that it is given."""
+
+    score, at, found, wanted = -1.0, 0, 0.0, 0.0
+
+    def note_worst(self, start: int, found: Tensor, wanted: Tensor, scores: Tensor) -> None:
+        if (score := float(scores.amax())) > self.score:
+            index = int(scores.argmax())
+            self.score, self.at, self.found, self.wanted = (
+                score,
+                start + index,
+                float(found[index]),
+                float(wanted[index]),
+            )
+
+    def worst_in(self, tensor: Tensor) -> str:
+        return f"worst at {position(self.at, tensor)}: {self.found:.7g}, expected {self.wanted:.7g}"
+
+    def is_over(self, error: float) -> bool:
+        return False
+
+
+class _Relative(_Tally):
+    def __init__(self, size: Size, limit: float) -> None:
+        self._size, self._limit, self._squares = size, limit, 0.0
+
+    def add(self, start: int, found: Tensor, wanted: Tensor, errors: Tensor) -> None:
+        if self._size.below < math.inf:
+            # Multiplying by ones and zeros is many times faster than selecting.
+            errors = wanted.abs().lt_(self._size.below).mul_(errors).sub_(self._size.allowed).clamp_min_(0)
+        self._squares += float(errors.dot(errors))
+        self.note_worst(start, found, wanted, errors)
+
+    def is_over(self, error: float) -> bool:
+        return math.sqrt(self._squares) > error * self._size.norm and self.score > error * self._size.peak
+
+    def measure(self, name: str, tensor: Tensor) -> Measure:
+        l2, peak = _ratio(math.sqrt(self._squares), self._size.norm), _ratio(self.score, self._size.peak)
+        where = (
+            self.worst_in(tensor) if self._size.below == math.inf else f"{WITHOUT_OUTLIERS}, {self.worst_in(tensor)}"
+        )
+        return Measure(name, tensor.numel(), l2, peak, self._limit, self._limit, where)
+
+
+class _Elementwise(_Tally):
+    def __init__(self, tolerance: dict[str, float]) -> None:
+        self._rtol, self._atol, self._outside = tolerance.get("rtol", 0), tolerance.get("atol", 0), 0
+
+    def add(self, start: int, found: Tensor, wanted: Tensor, errors: Tensor) -> None:
+        allowance = wanted.abs().nan_to_num_(posinf=0) * self._rtol + self._atol
+        scores = (errors / allowance).nan_to_num_(nan=0, posinf=math.inf)
+        self._outside += int((scores > 1).sum())
+        self.note_worst(start, found, wanted, scores)
+
+    def measure(self, name: str, tensor: Tensor) -> Measure:
+        gap = 0.0 if self.found == self.wanted else abs(self.found - self.wanted)
+        allowed = self._atol + (abs(self.wanted) * self._rtol if math.isfinite(self.wanted) else 0)
+        where = f"{self._outside:,} of {tensor.numel():,} elements are outside rtol and atol; {self.worst_in(tensor)}"
+        return Measure(name, tensor.numel(), peak=gap, peak_limit=allowed, where=where)
+
+
+@trusted()
+def error_size(actual: Tensor, expected: Tensor) -> ErrorSize:
+    """How wrong a result of the right shape is. Outliers excuse no other element here either."""
+    errors = actual.double() - expected.double()
+    garbage = ~(errors.abs() <= GARBAGE * size_of(expected).peak) & differing(actual, expected.to(actual.dtype))
+    ignored = garbage | ~errors.isfinite()
+    actual, expected = (tensor.double().masked_fill(ignored, 0) for tensor in (actual, expected))
+    measures = measure_each("", actual, expected, math.inf, sizes_of(expected))
+    return ErrorSize(float(garbage.double().mean()), max(m.l2 for m in measures), max(m.peak for m in measures))
+
+
+@trusted()
+def sizes_of(tensor: Tensor) -> list[Size]:
+    """The size of the whole tensor, and then that of what is left each time that its outliers are taken away."""
+    whole, counts = Size(0, 0), torch.zeros(outliers.EXPONENTS, dtype=torch.int64)
+    for _, chunk in _chunks(as_real(tensor)):
+        whole = _grown(whole, chunk)
+        counts += outliers.exponent_counts(chunk)
+    bins = [each for each in outliers.bins_of(counts) if each.top < ENDLESS]
+    unmasked = [each for each in bins if each.top <= outliers.MASK] or bins
+    allowed = TAIL_ERROR * min(1, unmasked[-1].top) if bins else 0
+    sizes, bins = [whole], [each for each in bins if each.top > allowed]  # smaller values are as good as zero
+    ordinary = outliers.count_of([each for each in unmasked if each.top > allowed])
+    for rest in outliers.without_outliers(bins):
+        count, rms, top = outliers.count_of(rest), outliers.rms_of(rest), rest[-1].top
+        bulk = 2 * count > ordinary and outliers.GAP * rms < outliers.rms_of(bins)
+        sizes.append(Size(rms * math.sqrt(count), top, top, allowed, bulk))
+    return sizes
 
 
 @trusted()
 def size_of(tensor: Tensor) -> Size:
-    """Of its finite elements."""
-    squares = peak = 0.0
+    """Of its finite elements, but for the masks that only float64 holds."""
+    size = Size(0, 0)
     for _, chunk in _chunks(as_real(tensor)):
-        if not math.isfinite(square := float(chunk.dot(chunk))):
-            chunk = chunk.nan_to_num(nan=0, posinf=0, neginf=0)
-            square = float(chunk.dot(chunk))
-        lowest, highest = chunk.aminmax()
-        squares, peak = squares + square, max(peak, -float(lowest), float(highest))
-    return Size(math.sqrt(squares), peak)
+        size = _grown(size, chunk)
+    return size
+
+
+def _grown(size: Size, chunk: Tensor) -> Size:
+    if not math.isfinite(square := float(chunk.dot(chunk))):
+        chunk = chunk.where(chunk.abs() < ENDLESS, 0)
+        square = float(chunk.dot(chunk))
+    lowest, highest = chunk.aminmax()
+    return Size(math.sqrt(size.norm**2 + square), max(size.peak, -float(lowest), float(highest)))
 
 
 def _chunks(*tensors: Tensor) -> Iterator[tuple[Any, ...]]:
@@ -211,7 +334,7 @@ def _chunks(*tensors: Tensor) -> Iterator[tuple[Any, ...]]:
 def _not_finite(name: str, actual: Tensor, expected: Tensor, tolerance: Tolerance) -> Measure:
     count, at, value, right = 0, 0, 0.0, 0.0
     for start, found, wanted in _chunks(actual, expected):
-        bad = ~(found - wanted).isfinite() & (found != wanted)
+        bad = ~(found - wanted).isfinite() & ~_same_extreme(found, wanted)
         if not count and bad.any():
             index = int(bad.nonzero()[0])
             at, value, right = start + index, float(found[index]), float(wanted[index])

@@ -20,6 +20,7 @@ from runner.worker.compat import without_dispatch_modes
 from runner.worker.modes import Run, name_of, unchanged
 from runner.worker.verify.asked import Asked
 from runner.worker.verify.compare import WIDEST, size_of
+from runner.worker.verify.outliers import MASK
 
 POOLS = [f"{kind}max_pool{n}d{more}" for kind in ("", "adaptive_") for n in (1, 2, 3) for more in ("", "_with_indices")]
 # A flip in these changes a value or an index, so they matter without gradients too.
@@ -44,7 +45,6 @@ KINKED = STEPPED | {
 SLOPES = {f"{name}_backward" for name in ("threshold", "hardtanh", "leaky_relu", "elu", "hardswish", "hardsigmoid")}
 SLOPES |= {"sgn"}
 TIE_BREAK = 1e-12  # of a tensor's largest value
-MASKED = 2.0**13  # a value of this size among smaller ones is taken for a mask
 FLOAT32_MAX = torch.finfo(torch.float32).max
 INPUT_OF = "the input of "
 Key = tuple[str, tuple[torch.Size, ...]]
@@ -159,12 +159,12 @@ class Decisions:
 
 def _masks(values: Tensor) -> Tensor:
     sizes = values.abs()
-    return ~(sizes < (MASKED if ((sizes > 0) & (sizes < MASKED)).any() else FLOAT32_MAX))
+    return ~(sizes < (MASK if ((sizes > 0) & (sizes < MASK)).any() else FLOAT32_MAX))
 
 
 def _scale(values: Tensor) -> Tensor | float:
     """The largest value, which a mask must not set for the others. One that only float64 holds is never moved."""
-    if (peak := size_of(values).peak) < MASKED:
+    if (peak := size_of(values).peak) < MASK:
         return peak
     sizes = values.abs()
     return sizes.where(sizes <= FLOAT32_MAX, 0).clamp_min(size_of(values.masked_fill(_masks(values), 0)).peak)

@@ -12,9 +12,20 @@ from runner.core.trusted import trusted
 from runner.worker.dtypes import Precision
 from runner.worker.models.model import Model
 from runner.worker.verify.asked import coarsest
-from runner.worker.verify.compare import WIDEST, Comparison, Measure, Size, Tolerance, compare, measure
+from runner.worker.verify.compare import (
+    WIDEST,
+    Comparison,
+    Measure,
+    Size,
+    Tolerance,
+    compare,
+    measure_each,
+    sizes_of,
+    worst,
+)
 from runner.worker.verify.exact import same_values
 from runner.worker.verify.op_limits import measure_exactly
+from runner.worker.verify.outliers import MASK
 from runner.worker.verify.passes import BUFFER, Pass, PassOptions
 from runner.worker.verify.reference import in_float64, reference
 from runner.worker.verify.rounding import Rounding
@@ -28,22 +39,29 @@ FEW_ELEMENTS = 64  # the error of so small a tensor varies a great deal from one
 AMPLE = 2  # times its error: a limit that need not be known to be any wider
 HOPELESS = 3  # times its limit: no more draws are needed, for a larger tensor
 
+# A tensor's name, and which of its `sizes_of` it is measured by: 0 is the whole, and the others leave out outliers.
+Part = tuple[str, int]
+
 
 @dataclass(frozen=True)
 class Limits:
-    """A tensor's limit is `tolerance`, or `margin` times its error under simulated rounding if that is more."""
+    """A tensor's limit is `tolerance`, or `margin` times its error under simulated rounding if that is more.
+
+    A suite's `own` tolerance is never widened for a whole tensor. It is for the elements under a tensor's outliers,
+    which whoever chose it could not see.
+    """
 
     tolerance: Tolerance
     margin: float = 0.0
     in_advance: bool = False  # simulate even if every tensor is within `tolerance`
     rounding: type[Rounding] = Rounding
     default: Callable[[Precision], float] | None = None  # the tolerance in each precision, unless a suite gave one
+    own: bool = False
 
     @classmethod
     def for_model(cls, model: Model, options: PassOptions, given: Tolerance | None = None) -> "Limits":
-        """A suite's own tolerance is never widened."""
         default = attrgetter("builtin_limit" if model.builtin else "limit")
-        return cls(default(options.precision), 5.0, default=default) if given is None else cls(given)
+        return cls(default(options.precision), 5.0, default=default) if given is None else cls(given, 5.0, own=True)
 
     @classmethod
     def for_layer(cls, options: PassOptions) -> "Limits":
@@ -80,20 +98,43 @@ def judge(model: Model, options: PassOptions, actual: Pass, limits: Limits, othe
     for name, tensor in (_without_padding(other, expected) if other else {}).items():
         twin = f"{name} {other_mode(options)}"
         sources[twin], found[twin] = name, tensor
-    measures = {
-        name: _measure(name, found.get(name), wanted.get(source), limits.tolerance, sizes.get(source))
-        for name, source in sources.items()
-    }
+    for name, tensor in wanted.items():
+        if name not in sizes and (tensor.is_floating_point() or tensor.is_complex()):
+            sizes[name] = sizes_of(tensor)
+    measures: dict[Part, Measure] = {}
+    for name, source in sources.items():
+        # A suite's own tolerance is not meant for what lies inside the model.
+        tolerance = math.inf if name in strayed and (limits.own or not limits.margin) else limits.tolerance
+        parts = _measures(name, found.get(name), wanted.get(source), tolerance, sizes.get(source, []))
+        measures |= {(name, number): part for number, part in enumerate(parts)}
     if not all(m.ok for m in measures.values()):
         for name in _unrepeatable(model, options, actual, expected):
-            measures[name] = Measure(name, 0, inconclusive=True)
-    if not limits.margin:  # a suite's own tolerance is not meant for what lies inside the model
-        measures |= {name: measure(name, *pair, math.inf) for name, pair in strayed.items()}
-        return Comparison(tuple(_held_tighter(m, found, wanted, sources, sizes) for m in measures.values()))
-    if strayed and actual.decisions:
-        actual = replace(actual, decisions=actual.decisions.noting(strayed))
-    simulation = _Simulation(model, options, actual, wanted, sizes, limits.margin, limits.rounding)
-    return Comparison(simulation.applied(measures, sources, limits.in_advance))
+            measures = {part: m for part, m in measures.items() if part[0] != name}
+            measures[name, 0] = Measure(name, 0, inconclusive=True)
+    fixed = {part: m for part, m in measures.items() if not limits.margin or (limits.own and not part[1])}
+    if widening := {part: m for part, m in measures.items() if part not in fixed}:
+        if strayed and actual.decisions:
+            actual = replace(actual, decisions=actual.decisions.noting(strayed))
+        simulation = _Simulation(model, options, actual, wanted, sizes, limits.margin, limits.rounding)
+        measures |= simulation.applied(widening, sources, limits.in_advance and not limits.own)
+    measures |= {part: _held_tighter(m, found, wanted, sources, sizes) for part, m in fixed.items()}
+    return Comparison(_by_tensor(measures, sources, sizes), precision.name)
+
+
+def _by_tensor(
+    measures: dict[Part, Measure], sources: dict[str, str], sizes: dict[str, list[Size]]
+) -> tuple[Measure, ...]:
+    """One measure for each tensor: its first mismatch, else what shows it to be inconclusive, else its worst."""
+    parts: dict[str, list[Measure]] = {}
+    for (name, number), part in measures.items():
+        # A tensor's smaller elements can fail it. Otherwise they speak for it only if they are the bulk of it.
+        if not number or not part.ok or sizes[sources[name]][number].bulk:
+            parts.setdefault(name, []).append(part)
+    chosen = []
+    for own in parts.values():
+        telling = [m for m in own if not m.ok] or [m for m in own if m.inconclusive] or [worst(*own)]
+        chosen.append(telling[0])
+    return tuple(chosen)
 
 
 def other_mode(options: PassOptions) -> str:
@@ -108,12 +149,12 @@ def _named(result: Pass, asked: Pass, gradients: bool) -> dict[str, Tensor]:
     return named | {gradient_name(name): gradient for name, gradient in result.gradients.items() if gradients}
 
 
-def _measure(
-    name: str, found: Tensor | None, wanted: Tensor | None, tolerance: Tolerance, size: Size | None
-) -> Measure:
+def _measures(
+    name: str, found: Tensor | None, wanted: Tensor | None, tolerance: Tolerance, sizes: list[Size]
+) -> list[Measure]:
     if found is None or wanted is None or wanted.is_floating_point() or wanted.is_complex():
-        return measure(name, found, wanted, tolerance, size)
-    return replace(measure_exactly(found, wanted), name=name, elements=wanted.numel())
+        return measure_each(name, found, wanted, tolerance, sizes)
+    return [replace(measure_exactly(found, wanted), name=name, elements=wanted.numel())]
 
 
 def _without_padding(result: Pass, expected: Pass) -> dict[str, Tensor]:
@@ -141,11 +182,12 @@ def _aligned(kept: Tensor, output: Tensor) -> Tensor | None:
     return leading[(..., *[None] * (output.ndim - leading.ndim))]
 
 
-def _gradient_sizes(expected: Pass) -> dict[str, Size]:
-    """Each gradient's own size or, for one that is zero (an attention key's bias), that of all together."""
-    sizes = {gradient_name(name): size for name, size in expected.sizes.items()}
-    whole = Size(math.hypot(*(s.norm for s in sizes.values())), max((s.peak for s in sizes.values()), default=0))
-    return {name: whole if size.peak <= ZERO * whole.peak else size for name, size in sizes.items()}
+def _gradient_sizes(expected: Pass) -> dict[str, list[Size]]:
+    """Each gradient's own sizes or, for one that is zero (an attention key's bias), that of all together."""
+    wholes = [sizes[0] for sizes in expected.sizes.values()]
+    together = Size(math.hypot(*(size.norm for size in wholes)), max((size.peak for size in wholes), default=0))
+    zero = ZERO * min(together.peak, MASK)  # one huge gradient must not make zeros of the others
+    return {gradient_name(name): [together] if own[0].peak <= zero else own for name, own in expected.sizes.items()}
 
 
 def _unrepeatable(model: Model, options: PassOptions, actual: Pass, expected: Pass) -> set[str]:
@@ -176,13 +218,19 @@ def _unrepeatable(model: Model, options: PassOptions, actual: Pass, expected: Pa
 
 
 def _held_tighter(
-    own: Measure, found: dict[str, Tensor], wanted: dict[str, Tensor], sources: dict[str, str], sizes: dict[str, Size]
+    own: Measure,
+    found: dict[str, Tensor],
+    wanted: dict[str, Tensor],
+    sources: dict[str, str],
+    sizes: dict[str, list[Size]],
 ) -> Measure:
     """Under a suite's own tolerance, which may be so wide that being within it proves nothing."""
     if not own.ok or not own.elements or own.l2_limit is None:
         return own
     source = sources[own.name]
-    error = own.l2 if own.l2_limit < math.inf else measure("", found[own.name], wanted[source], 0, sizes.get(source)).l2
+    error = own.l2
+    if own.l2_limit == math.inf:  # `rtol` and `atol` give no relative error
+        error = measure_each("", found[own.name], wanted[source], 0, sizes[source][:1])[0].l2
     return replace(own, inconclusive=error > WIDEST)
 
 
@@ -194,11 +242,11 @@ class _Simulation:
     options: PassOptions
     actual: Pass
     wanted: dict[str, Tensor]
-    sizes: dict[str, Size]
+    sizes: dict[str, list[Size]]
     margin: float
     rounding: type[Rounding]
 
-    def applied(self, measures: dict[str, Measure], sources: dict[str, str], in_advance: bool) -> tuple[Measure, ...]:
+    def applied(self, measures: dict[Part, Measure], sources: dict[str, str], in_advance: bool) -> dict[Part, Measure]:
         widened = dict(measures)
         limited = measures
         for draw in range(MORE_DRAWS):
@@ -217,9 +265,9 @@ class _Simulation:
                     ample = max(WIDEST, AMPLE * found.l2, AMPLE * found.peak) / self.margin
                     enough[source] = max(ample, enough.get(source, 0))
             healthy = self._draw(draw, enough)
-            widened = {name: self._widened(m, healthy.get(sources[name])) for name, m in widened.items()}
+            widened = {(name, n): self._widened(m, healthy.get((sources[name], n))) for (name, n), m in widened.items()}
             limited = dict(widened) if draw < DRAWS else limited
-        return tuple(self._verdict(measures[name], limited[name], widened[name]) for name in measures)
+        return {part: self._verdict(measures[part], limited[part], widened[part]) for part in measures}
 
     @staticmethod
     def _verdict(plain: Measure, limited: Measure, widest: Measure) -> Measure:
@@ -236,12 +284,14 @@ class _Simulation:
         l2_limit, peak_limit = self.margin * healthy.l2, self.margin * healthy.peak
         return replace(found, l2_limit=max(found.l2_limit, l2_limit), peak_limit=max(found.peak_limit, peak_limit))
 
-    def _draw(self, draw: int, enough: dict[str, float]) -> dict[str, Measure]:
-        measures = {}
+    def _draw(self, draw: int, enough: dict[str, float]) -> dict[Part, Measure]:
+        measures: dict[Part, Measure] = {}
 
         def note(name: str, tensor: Tensor) -> None:
-            if name in enough:
-                measures[name] = measure(name, tensor, self.wanted[name], math.inf, self.sizes.get(name), enough[name])
+            if name in enough and name in self.sizes:
+                sizes = [replace(size, allowed=0) for size in self.sizes[name]]  # all of the error earns its margin
+                parts = measure_each(name, tensor, self.wanted[name], math.inf, sizes, enough[name])
+                measures.update({(name, number): part for number, part in enumerate(parts)})
 
         rounding = self.rounding(self.options, draw, self.actual.arithmetic)
         # The backward pass can end at the last gradient that is wanted, unless it may yet change a buffer that is.
@@ -251,4 +301,4 @@ class _Simulation:
         deciding = {name: own for name, (_, own) in result.strayed.items()}
         for name, tensor in (result.outputs | (result.buffers or {}) | deciding).items():
             note(name, tensor)
-        return {name: m for name, m in measures.items() if math.isfinite(m.l2 + m.peak)}
+        return {part: m for part, m in measures.items() if math.isfinite(m.l2 + m.peak)}

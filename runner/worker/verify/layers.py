@@ -29,7 +29,7 @@ from runner.worker.verify.watched import run_watched
 
 STATELESS = (Tensor, int, float, str, type(None), torch.dtype)  # a cache object would carry one run into the next
 SEARCH_SECONDS = 30
-OVERFLOWS, DIVERGES = "the model overflows fp16 in", "first diverges in"
+DIVERGES = "first diverges in"
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,15 @@ class Layer:
 
     def values(self) -> dict[str, Any]:
         return {"name": self.model.name, "error": self.comparison.error, "limit": self.comparison.limit}
+
+
+@dataclass(frozen=True)
+class Location:
+    """What the search for the wrong layer found."""
+
+    text: str
+    diverges: bool = False  # a layer is wrong on its own inputs
+    overflows: bool = False  # a layer reaches values that fp16 cannot hold
 
 
 def check_layers(
@@ -66,7 +75,7 @@ def check_layers(
         yield Layer(replace(part, kept={}), leaf, comparison)
 
 
-def locate(backend: Backend, model: Model, options: PassOptions) -> tuple[list[Layer], str]:
+def locate(backend: Backend, model: Model, options: PassOptions) -> tuple[list[Layer], Location]:
     """The layers up to the first that diverges, and a line that names it."""
     layers: list[Layer] = []
     deadline = time.monotonic() + SEARCH_SECONDS
@@ -76,18 +85,21 @@ def locate(backend: Backend, model: Model, options: PassOptions) -> tuple[list[L
             if layer.comparison.mismatches:
                 return layers, blame(backend, layer, options)
             if time.monotonic() > deadline:
-                return layers, f"none of the first {len(layers)} layers diverges; `layers: all` checks the rest"
+                return layers, Location(
+                    f"none of the first {len(layers)} layers diverges; `layers: all` checks the rest"
+                )
     except (Exception, Failure) as error:  # the failure stands even if it cannot be located
-        return layers, f"the search for its layer ended after {len(layers)}: {type(error).__name__}: {error}"
-    return layers, "no layer diverges on its own inputs at the default limits" if layers else ""
+        return layers, Location(f"the search for its layer ended after {len(layers)}: {type(error).__name__}: {error}")
+    return layers, Location("no layer diverges on its own inputs at the default limits" if layers else "")
 
 
-def blame(backend: Backend, layer: Layer, options: PassOptions) -> str:
+def blame(backend: Backend, layer: Layer, options: PassOptions) -> Location:
     part = layer.model
     named = f"{part.name} ({type(part.held).__name__})"
     if options.precision.dtype is torch.float16 and (peak := overflow(backend, part, options, layer.comparison)):
-        return f"{OVERFLOWS} {named}: it reaches {peak:.3g}, and fp16 ends at {FP16_MAX:,}"
-    return f"{DIVERGES} {named}: {layer.comparison.mismatches[0]}"
+        text = f"the model overflows fp16 in {named}: it reaches {peak:.3g}, and fp16 ends at {FP16_MAX:,}"
+        return Location(text, overflows=True)
+    return Location(f"{DIVERGES} {named}: {layer.comparison.mismatches[0]}", diverges=True)
 
 
 def _calls(backend: Backend, model: Model, options: PassOptions) -> list[tuple[str, bool, Arguments, Any]]:

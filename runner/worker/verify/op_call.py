@@ -1,36 +1,38 @@
 """One call of an op on the target: a copy of its inputs on the host, and the judgement of its results."""
 
 import copy
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from runner.accelerators.arithmetic import IEEE, Arithmetic
+from runner.accelerators.arithmetic import Arithmetic
+from runner.core.excuses import ErrorSize, Finding
 from runner.worker import compat
 from runner.worker.dtypes import dtype_name
 from runner.worker.verify import quantised
-from runner.worker.verify.compare import Measure, defect
+from runner.worker.verify.compare import Measure, defect, error_size
 from runner.worker.verify.definitions import NoReference, definition_of
 from runner.worker.verify.exact import as_real
+from runner.worker.verify.excuses import Excuse, apply_excuses
 from runner.worker.verify.no_float64 import run_wide
 from runner.worker.verify.op_info import (
     ABSOLUTE,
     ABSOLUTE_ROUNDINGS,
     ACCUMULATING,
     ADDING,
-    ALGEBRAIC,
     DROPOUT_RATES,
-    EXPONENTIAL,
     FUSED_LAYERS,
+    PROPORTIONAL,
+    SATURATING,
     STEPPED,
     OpInfo,
 )
-from runner.worker.verify.op_limits import any_nonzero, measure_exactly, measure_op
+from runner.worker.verify.op_limits import any_ordinary, measure_exactly, measure_op
 from runner.worker.verify.op_reference import Kind, OpReference, Results
 from runner.worker.verify.ties import with_ties_settled
 
@@ -39,6 +41,7 @@ LARGE = 2**22  # elements; an op that only moves so many is redone in their own 
 MAX_LISTED = 3  # tensors of a list
 MAX_REASON = 160
 QUICK_EXP = 2.0**-12  # half a rounding of fp16; with AVX-512, torch is off by a fifth of that
+STEP_REACH = 2  # roundings of its dtype, by which a kernel's quotient may miss the true one
 WRITE_ONLY = ("copy", "fill", "zero")  # what their first argument held does not matter
 
 
@@ -101,6 +104,36 @@ def named_results(info: OpInfo, args: Any, kwargs: dict[str, Any], returned: Any
     return results
 
 
+@dataclass(frozen=True)
+class Mismatch:
+    """One wrong result of a call, as those who look for an excuse see it."""
+
+    call: "OpCall"
+    name: str
+    found: Tensor
+    expected: Tensor
+    size: ErrorSize
+    arithmetic: Arithmetic
+    expected_if: Callable[[Callable[[Any], Any]], Tensor]  # the right result with each argument changed by a function
+    jumping: Callable[[], Tensor]  # the elements that a change of the inputs in their ninth digit throws far off
+
+    @property
+    def finding(self) -> Finding:
+        call = self.call
+        operands = [tensor for tensor in tensors_among(call.args) if not tensor.is_nested and tensor.ndim]
+        terms = [tensor.numel() // self.expected.numel() for tensor in operands]
+        terms += [tensor.numel() for tensor in operands if not tensor.is_floating_point()]  # indices may all be equal
+        if call.info.name.startswith("grid_sampler"):
+            terms = list(call.info.bind(call.args, call.kwargs)["input"].shape[2:])
+        flags = [name for name, value in call.info.bind(call.args, call.kwargs).items() if value is True]
+        return Finding(
+            call.info.packet, dtype_name(call.dtype), self.name, self.size, terms=max(terms, default=1), flags=flags
+        )
+
+
+Excuses = Callable[[Mismatch], Iterable[Excuse]]
+
+
 class OpCall:
     """Its arguments must be as they were before the op ran."""
 
@@ -111,20 +144,33 @@ class OpCall:
         self._wide = info.kind is not Kind.EXACT or all(tensor.numel() <= LARGE for tensor in floats)
         self.args, self.kwargs = map_arguments(self._on_host, args), map_arguments(self._on_host, kwargs)
 
-    def judge(self, results: Results, arithmetic: Arithmetic) -> list[Measure]:
+    def judge(self, results: Results, arithmetic: Arithmetic, excuses: Excuses) -> list[Measure]:
         """Raises NoReference where there is nothing to hold the device's results against."""
         actual = {name: _dense(tensor).cpu() for name, tensor in results.items()}
         reference = _Reference(self, arithmetic, actual)
         measures = self._measures(reference, actual)
         if all(measure.ok and not measure.inconclusive for measure in measures):
             return measures
-        if self._upset_by_nan(reference, actual):
-            raise NoReference("it was given a NaN or an infinity")
         for other in self._also_right(arithmetic, actual):
-            reference.accept(other.results, actual)
+            reference.accept(other, actual)
         arguments = self.info.bind(self.args, self.kwargs)
         reference.results |= with_ties_settled(self.info.name, arguments, actual, reference.results)
-        return self._measures(reference, actual)
+
+        def excused(wrong: Measure) -> Measure:
+            name, expected = wrong.name, reference.results[wrong.name]
+            if (found := self._found(name, actual, expected)) is None or found.shape != expected.shape:
+                return wrong
+
+            def expected_if(change: Callable[[Any], Any]) -> Tensor:
+                return _Reference(self, arithmetic, actual, change).results[name]
+
+            size = error_size(found, expected)
+            offered = excuses(
+                Mismatch(self, name, found, expected, size, arithmetic, expected_if, partial(reference.jumping, name))
+            )
+            return apply_excuses(replace(wrong, size=size), offered, partial(self._measure, reference, name, found))
+
+        return [measure if measure.ok else excused(measure) for measure in self._measures(reference, actual)]
 
     def expected(self, results: Results, arithmetic: Arithmetic) -> Results:
         return _Reference(self, arithmetic, {name: _dense(tensor).cpu() for name, tensor in results.items()}).results
@@ -144,57 +190,45 @@ class OpCall:
     def _measures(self, reference: "_Reference", actual: Results) -> list[Measure]:
         measures = []
         for name, expected in reference.results.items():
-            if name not in actual:
-                if expected.numel() and name in ("output", "output 0") and "backward" not in self.info.name:
-                    measures.append(defect("it is missing").named(name))
-                continue
-            found, side = as_real(actual[name]), name.startswith("output ") and name != "output 0"
-            if side and not (
-                found.numel() and expected.numel()
-            ):  # a statistic that one device saves and another does not
-                continue
-            if side and found.numel() == expected.numel():
-                found = found.reshape(expected.shape)
-            if self.info.name in FUSED_LAYERS and found.is_floating_point():
-                found = found.to(self.dtype)  # oneDNN returns float32 gradients of what it has rounded to bf16
-            if side and self.info.name.endswith("attention_for_cpu") and self.dtype.itemsize < 4:
-                # Its logsumexp is float32, but sums an exponential that is only good enough for half precision.
-                found = found - (found - expected).nan_to_num(0, 0, 0).clamp(-QUICK_EXP, QUICK_EXP).to(found.dtype)
-            exact = self.info.kind is Kind.EXACT or not found.is_floating_point()
-            measure = measure_exactly(found, expected) if exact else measure_op(reference, name, found)
-            if measure.defect and expected.is_floating_point() and expected.isnan().any():
-                raise NoReference("its result is undefined for these inputs")
-            telling = not expected.is_floating_point() or any_nonzero(expected)  # zeros would hide a wrong factor
-            measures.append(replace(measure, name=name, elements=expected.numel() * telling))
+            if (found := self._found(name, actual, expected)) is not None:
+                measures.append(self._measure(reference, name, found))
+            elif expected.numel() and name in ("output", "output 0") and "backward" not in self.info.name:
+                measures.append(defect("it is missing").named(name))
         return measures
 
-    def _upset_by_nan(self, reference: "_Reference", actual: Results) -> bool:
-        """Then an earlier op is at fault, or the model is, and devices differ in what they make of it.
+    def _found(self, name: str, actual: Results, expected: Tensor) -> Tensor | None:
+        """The device's result of this name, ready to be compared. None if there is nothing to compare."""
+        if name not in actual:
+            return None
+        found, side = as_real(actual[name]), name.startswith("output ") and name != "output 0"
+        if side and not (found.numel() and expected.numel()):  # a statistic that one device saves and another does not
+            return None
+        if side and found.numel() == expected.numel():
+            found = found.reshape(expected.shape)
+        if self.info.name in FUSED_LAYERS and found.is_floating_point():
+            found = found.to(self.dtype)  # oneDNN returns float32 gradients of what it has rounded to bf16
+        if side and self.info.name.endswith("attention_for_cpu") and self.dtype.itemsize < 4:
+            # Its logsumexp is float32, but sums an exponential that is only good enough for half precision.
+            found = found - (found - expected).nan_to_num(0, 0, 0).clamp(-QUICK_EXP, QUICK_EXP).to(found.dtype)
+        return found
 
-        One that reaches no result, as in the padding of a kernel's workspace, excuses nothing.
-        """
-        bound = self.info.bind(self.args, self.kwargs)
-        unread = {"out", *(["self"] if self.info.name in WRITE_ONLY else [])}
-        read = tensors_among(value for name, value in bound.items() if name not in unread)
-        if not any(t.isnan().any() or t.isposinf().any() for t in map(_dense, read) if t.is_floating_point()):
-            return False
-        if not all(actual[name].isfinite().all() for name in actual.keys() & reference.results.keys()):
-            return True
+    def _measure(self, reference: "_Reference", name: str, found: Tensor, left_out: Tensor | None = None) -> Measure:
+        expected = reference.results[name]
+        if self.info.kind is Kind.EXACT or not found.is_floating_point():
+            measure = measure_exactly(found, expected, left_out=left_out)
+        else:
+            measure = measure_op(reference, name, found, left_out)
+        # Zeros, infinities and NaN would hide a wrong factor.
+        telling = not expected.is_floating_point() or any_ordinary(expected)
+        return replace(measure, name=name, elements=expected.numel() * telling)
 
-        def cleared(value: Any) -> Any:
-            plain = isinstance(value, Tensor) and value.is_floating_point() and not value.is_nested
-            return value.nan_to_num(0, 0, -math.inf) if plain else value
-
-        without = _Reference(self, IEEE, actual, cleared).results
-        return not all(torch.equal(result, without[name]) for name, result in reference.results.items())
-
-    def _also_right(self, arithmetic: Arithmetic, actual: Results) -> Iterator["_Reference"]:
+    def _also_right(self, arithmetic: Arithmetic, actual: Results) -> Iterator[Results]:
         """A kernel may round a Python number to the tensor's dtype or to float32 before it uses it."""
         if self.device_type != "cpu" and definition_of(self.info.op):  # such as the true GELU for its approximation
             on_a_cpu = copy.copy(self)
             on_a_cpu.device_type = "cpu"
             with suppress(NoReference):
-                yield _Reference(on_a_cpu, arithmetic, actual)
+                yield _Reference(on_a_cpu, arithmetic, actual).results
         given = compat.tree_leaves((self.args, self.kwargs))
         has_number = any(type(v) in (int, float) or (isinstance(v, Tensor) and not v.ndim) for v in given)
         rounds = has_number and self.info.kind is not Kind.SUMMING
@@ -210,13 +244,39 @@ class OpCall:
                 )
                 return value.to(dtype).double() if scalar else value
 
-            def narrowed(value: Any, dtype: torch.dtype = dtype) -> Any:
-                return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
-
-            stepped = self.info.name in STEPPED and (self.info.name != "div" or self.kwargs.get("rounding_mode"))
-            for change in (rounded, narrowed) if stepped else (rounded,):
+            with suppress(NoReference):
+                yield _Reference(self, arithmetic, actual, rounded).results
+            if self.info.name in STEPPED and (self.info.name != "div" or self.kwargs.get("rounding_mode")):
                 with suppress(NoReference):
-                    yield _Reference(self, arithmetic, actual, change)
+                    yield self._across_steps(arithmetic, actual, dtype)
+
+    def _across_steps(self, arithmetic: Arithmetic, actual: Results, dtype: torch.dtype) -> Results:
+        """The CPU's results in this dtype, as far as a step that lies within rounding of the inputs explains them.
+
+        They cannot be taken whole, as on a CPU they come from the very kernel under test.
+        """
+
+        def results_with(change: Callable[[Tensor], Tensor]) -> Results:
+            def changed(value: Any) -> Any:
+                return change(value) if isinstance(value, Tensor) and value.is_floating_point() else value
+
+            return _Reference(self, arithmetic, actual, changed).results
+
+        def scaled(factor: float) -> Results:
+            return results_with(lambda tensor: tensor * factor if tensor is first else tensor)
+
+        first, reach = next(tensors_among(self.args)), STEP_REACH * torch.finfo(dtype).eps
+        narrow, below, own, above = results_with(lambda t: t.to(dtype)), scaled(1 - reach), scaled(1), scaled(1 + reach)
+        for name, result in narrow.items():
+            if self.info.name.startswith("hist"):  # a value may fall into the next bin, but none is lost
+                kept = (result.sum() - own[name].sum()).abs() <= torch.finfo(dtype).eps * own[name].abs().sum()
+                narrow[name] = result if kept else own[name]
+            elif result.is_floating_point():
+                sides = torch.stack([below[name], own[name], above[name]])
+                stepped = (above[name] + below[name] - 2 * own[name]).abs() > reach * own[name].abs()
+                far = (above[name] - below[name]).abs() >= 1  # a quotient so large that it crosses a step both ways
+                narrow[name] = result.clamp(sides.amin(0), sides.amax(0)).where(stepped | far, own[name])
+        return narrow
 
 
 class _Reference(OpReference):
@@ -235,10 +295,8 @@ class _Reference(OpReference):
         super().__init__(kind, operands, arithmetic)
         self.accumulates = info.name in ACCUMULATING or (arithmetic.narrow_sums and kind is Kind.SUMMING)
         self.chained = info.name in FUSED_LAYERS
-        if info.name in ALGEBRAIC:
-            self.outliers_from = 0
-        elif info.name in EXPONENTIAL or info.kind is Kind.POINTWISE:
-            self.outliers_from = 1  # an approximation need not be right in proportion, far out in its tail
+        self.normalises = info.name.endswith(("layer_norm", "group_norm", "batch_norm", "batch_norm_legit"))
+        self.proportional = info.name in PROPORTIONAL
         self.absolute, self.absolute_roundings = ABSOLUTE.get(info.name, 0), ABSOLUTE_ROUNDINGS.get(info.name, 0)
         eps = torch.finfo(call.dtype).eps
         self.float32_share = min(1, torch.finfo(torch.float32).eps / eps)
@@ -257,6 +315,12 @@ class _Reference(OpReference):
             raise NoReference(f"the CPU cannot redo it: {error}".partition("\n")[0][:MAX_REASON]) from error
         rounds = info.kind is not Kind.EXACT
         results = {name: _comparable(t, rounds) for name, t in named_results(info, args, kwargs, returned).items()}
+        if info.name in SATURATING:
+            top = torch.finfo(self._call.dtype).max
+            results = {
+                name: t.where(~t.isfinite(), t.clamp(-top, top)) if t.is_floating_point() else t
+                for name, t in results.items()
+            }
         return results | {name: results[name] + offset for name, offset in self._offsets.items()}
 
     def accept(self, others: Results, actual: Results) -> None:

@@ -11,20 +11,20 @@ import torch
 from torch import Tensor
 
 from runner.accelerators.arithmetic import Arithmetic
+from runner.core.excuses import Cause, Finding, WhyNot
 from runner.core.signals import from_a_handler
 from runner.core.trusted import trusted
 from runner.worker import compat
-from runner.worker.verify.compare import Measure
+from runner.worker.verify.compare import Excused, Measure
 from runner.worker.verify.definitions import NoReference
-from runner.worker.verify.op_call import OpCall, map_arguments, named_results, tensors_among
+from runner.worker.verify.excuses import Excuse, apply_excuses
+from runner.worker.verify.op_call import Excuses, Mismatch, OpCall, map_arguments, named_results, tensors_among
 from runner.worker.verify.op_checksum import suspects
-from runner.worker.verify.op_info import OpInfo, Role
+from runner.worker.verify.op_excuses import of_the_inputs
+from runner.worker.verify.op_info import OpInfo
 from runner.worker.verify.op_pieces import Piece, Pieces
 from runner.worker.verify.op_reference import Results
-from runner.worker.verify.ties import writes_twice
 
-TOO_LARGE = "it is too large to redo on the host, and cannot be cut"
-INCONCLUSIVE = "rounding alone can move its result by a tenth on these inputs"
 CORNERS = 2
 
 Place = tuple[str, Sequence[int]]  # a result's name, and a position in it
@@ -42,7 +42,10 @@ class Sample:
 
 
 class Check:
-    """Made before the op runs, and judged after. With no `sample` it covers every element."""
+    """Made before the op runs, and judged after. With no `sample` it covers every element.
+
+    `excuses` offers the caller's own excuses for a mismatch, beside those that follow from the call's inputs.
+    """
 
     def __init__(
         self,
@@ -52,11 +55,14 @@ class Check:
         device: torch.device,
         arithmetic: Arithmetic,
         sample: Sample | None = None,
+        excuses: Excuses = lambda mismatch: (),
     ) -> None:
         self.info, self.args, self.kwargs, self.device = info, args, kwargs, device
-        self.arithmetic, self.sample = arithmetic, sample
+        self.arithmetic, self.sample, self._own_excuses = arithmetic, sample, excuses
         self.measures: list[Measure] = []
-        self.why_not = ""  # why there is no verdict, if there is none
+        self.why_not: WhyNot | None = None  # why there is no verdict, if there is none
+        self._findings: dict[str, Finding] = {}
+        self.findings: list[Finding | None] = []  # for each result that is wrong; None if its shape is
         self.number = 0  # of the piece that was judged last, which is the wrong one if any is
         self._kept: dict[int, Piece] = {}
         with compat.plain_torch(), trusted():
@@ -65,11 +71,15 @@ class Check:
             try:
                 self._keep()
             except NoReference as reason:
-                self.why_not = str(reason)
+                self.why_not = reason.why_not
 
     @property
     def wrong(self) -> tuple[Measure, ...]:
         return tuple(measure for measure in self.measures if not measure.ok)
+
+    @property
+    def excused(self) -> list[Excused]:
+        return [excused for measure in self.measures for excused in measure.excused]
 
     @property
     def telling(self) -> bool:
@@ -91,9 +101,13 @@ class Check:
             except NoReference as reason:
                 if reason.__cause__ and from_a_handler(reason.__cause__):
                     raise reason.__cause__ from None
-                self.measures, self.why_not = [], str(reason)
-        if not self.wrong and any(measure.inconclusive for measure in self.measures):
-            self.why_not = INCONCLUSIVE
+                self.measures, self.why_not = [], reason.why_not
+        self._conclude()
+
+    def excuse(self, excuse: Excuse) -> None:
+        """Apply an excuse that came to light only after the call was judged."""
+        self.measures = [apply_excuses(measure, [excuse]) for measure in self.measures]
+        self._conclude()
 
     def again(self, device: torch.device, copy: Callable[[Tensor, bool], Tensor]) -> "Check":
         """The check of the same call on that device. `copy` is told whether the op will overwrite the tensor.
@@ -116,7 +130,21 @@ class Check:
                     if _shares(original, written) and part.shape == before.shape:
                         fill(part, before)
         sample = self.sample and replace(self.sample, most=1, first=(self.number,))
-        return Check(self.info, args, kwargs, device, self.arithmetic, sample)
+        return Check(self.info, args, kwargs, device, self.arithmetic, sample, self._own_excuses)
+
+    def _conclude(self) -> None:
+        """A call is not verified if most of a result was excused, or if its limits would pass a wrong result."""
+        if self.wrong:
+            return
+        if mostly := next((excused for excused in self.excused if excused.share > 0.5), None):
+            self.why_not = mostly.why
+        elif any(measure.inconclusive for measure in self.measures):
+            self.why_not = WhyNot(Cause.ILL_CONDITIONED)
+
+    def _excuses(self, mismatch: Mismatch) -> Iterable[Excuse]:
+        self._findings[mismatch.name] = mismatch.finding
+        yield from of_the_inputs(mismatch)
+        yield from self._own_excuses(mismatch)
 
     def _chosen(self) -> Sequence[int]:
         count, sample = len(self._pieces), self.sample
@@ -143,7 +171,7 @@ class Check:
                     kwargs["out"] = out.new_empty(0)
                 self._kept[number] = replace(piece, args=args, kwargs=kwargs)
         if not self._kept:
-            raise NoReference(TOO_LARGE)
+            raise NoReference(cause=Cause.TOO_LARGE)
 
     def _judge(self, results: Results, suspect: Place | None) -> None:
         judged = 0
@@ -155,14 +183,15 @@ class Check:
             if not self._fits(max(piece.work, sum(part.numel() for part in parts.values()))):
                 continue
             self.number, judged = number, judged + 1
-            found = OpCall(self.info, piece.args, piece.kwargs, self.device.type).judge(parts, self.arithmetic)
+            self._findings.clear()
+            call = OpCall(self.info, piece.args, piece.kwargs, self.device.type)
+            found = call.judge(parts, self.arithmetic, self._excuses)
             self.measures += [measure.named(measure.name + piece.place(measure.name, results)) for measure in found]
-            if not all(measure.ok for measure in found):
-                if writes_twice(self.info.name, self.info.bind(piece.args, piece.kwargs)):
-                    raise NoReference(Role.AMBIGUOUS.value)
+            self.findings = [self._findings.get(measure.name) for measure in found if not measure.ok]
+            if self.findings:
                 return
         if not judged:
-            raise NoReference(TOO_LARGE)
+            raise NoReference(cause=Cause.TOO_LARGE)
 
     def _suspected(self, results: Results, suspect: Place | None) -> list[int]:
         if not self.sample or len(self._pieces) == 1:

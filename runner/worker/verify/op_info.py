@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from runner.accelerators.arithmetic import PRODUCTS
+from runner.core.excuses import Cause, WhyNot
 from runner.worker import compat
 from runner.worker.verify import quantised
 from runner.worker.verify.definitions import definition_of
@@ -34,6 +35,8 @@ MOVING = _names("""
     ones zeros_like ones_like new_zeros new_ones index_copy take amax amin max min maximum minimum sort topk
     to_padded_tensor _nested_tensor_from_mask
 """)
+# These only copy or fill, so a model that calls nothing else computes nothing.
+COPYING = _names("_to_copy copy clone cat stack repeat fill zero zeros ones full zeros_like ones_like full_like arange")
 ELEMENTWISE = _names("""
     _fused_adam _fused_adamw _fused_sgd _fused_adagrad _amp_foreach_non_finite_check_and_unscale fill full full_like
     gelu gelu_backward native_dropout native_dropout_backward
@@ -54,16 +57,13 @@ FUSED_LAYERS = {
 ADDING = PRODUCTS | _names("""
     sum nansum mean cumsum add sub rsub lerp addcmul addcdiv addr linear _addmm_activation _grouped_mm _embedding_bag
     _embedding_bag_forward_only _fused_adam _fused_adamw _fused_sgd _fused_adagrad _cdist_forward _euclidean_dist
+    linalg_cross _trilinear
 """)
-# A huge element adds no error to the others in these, or in a pointwise op. It may in a fast convolution or a solver.
-ALGEBRAIC = _names("""
-    mm bmm addmm baddbmm _grouped_mm mv addmv addr sum nansum mean add sub rsub mul div lerp addcmul addcdiv
-    native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward
-""")
-EXPONENTIAL = _names("""
-    _addmm_activation logsumexp _softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
-    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
-    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
+# These are right in proportion, however small a result is. Others may approximate a function to within a fixed amount.
+PROPORTIONAL = PRODUCTS | _names("""
+    sum nansum mean cumsum add sub rsub mul div lerp addcmul addcdiv addr _grouped_mm index_add scatter_add
+    embedding_dense_backward avg_pool2d avg_pool3d _adaptive_avg_pool2d sqrt rsqrt reciprocal pow exp
+    _softmax _safe_softmax native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward
 """)
 # Errors that do not shrink with the result: of the CPU's polynomial, and of squares that underflow in float32.
 ABSOLUTE = {"erf": 2.0**-23, "norm": 2.0**-63, "linalg_vector_norm": 2.0**-63}
@@ -71,6 +71,8 @@ ABSOLUTE = {"erf": 2.0**-23, "norm": 2.0**-63, "linalg_vector_norm": 2.0**-63}
 ABSOLUTE_ROUNDINGS = {"_log_softmax": 0.5, "logsumexp": 1.0}
 # A step in these lies where a quotient is whole, which depends on how that was rounded.
 STEPPED = _names("floor_divide div remainder fmod round histc histogram fake_quantize_per_tensor_affine_cachemask")
+# Their result for an infinity is the largest value of the dtype, and so is another in float64.
+SATURATING = _names("nan_to_num nextafter")
 # Equally right results differ by signs, pivots, order or a cutoff, or by the layout of memory.
 AMBIGUOUS = _names("""
     _linalg_svd _linalg_eigh linalg_eig _linalg_eigvals linalg_eigvals linalg_qr geqrf linalg_lu linalg_lu_factor_ex
@@ -88,6 +90,11 @@ class Role(Enum):
     RANDOM = "its result is random"
     AMBIGUOUS = "it has several right results"
     FOREIGN = "it is not one of torch's own ops, so there is no reference for it"
+
+    @property
+    def why_not(self) -> WhyNot:
+        """Why an op with this role is not compared."""
+        return WhyNot(Cause.RANDOM if self is Role.RANDOM else Cause.NO_REFERENCE, self.value)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """One rule for the error of every op, from the dtype, the length of its sums and the size of their terms."""
 
-import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from runner.worker.verify.compare import CEILING, Measure, defect, within, worst
+from runner.worker.verify import outliers
+from runner.worker.verify.compare import CEILING, WITHOUT_OUTLIERS, Measure, defect, within, worst
 from runner.worker.verify.exact import Unequal, differing, unequal
 from runner.worker.verify.op_reference import Kind, OpReference, Sensitivity, finite
 
@@ -23,30 +24,25 @@ HOPELESS, MANY = 2, 4096  # two draws settle it for a result that is so many tim
 ORDINARY = 3  # how far an op with no cancellation moves when its operands and its result all move by 1
 LONGEST_CHAIN = 2.5  # roundings of error that adding term by term may cost
 LARGE = 2**15  # elements, from which it pays to ask first whether each is rounded correctly
-GAP = 8  # times what lies under half of it: a root mean square that outliers have made; chance makes it 3.5
-HANDFUL = 16  # so few elements may be small by chance, and need a far wider gap
+STEEP = 8  # an element that moves so many times as far as the op's operands must not set the limit of the others
 FINE = 1e-3  # of an ordinary element: outliers that leave it so tight a limit, as in float32, do no harm
-TIERS = 3  # of outliers, such as a mask, then a huge token, then a huge channel
-GLANCE = 1021  # elements that tell whether there are outliers, about
 CLEAR = 0.8  # an error under this share of a limit needs no better estimate of that limit
 
 
-def measure_op(reference: OpReference, name: str, actual: Tensor) -> Measure:
-    """Compare the result of this name, which has been read back from the device."""
+def measure_op(reference: OpReference, name: str, actual: Tensor, left_out: Tensor | None = None) -> Measure:
+    """Compare the result of this name, which has been read back from the device, but for the marked elements."""
     expected = reference.results[name]
     if actual.shape != expected.shape or not expected.is_floating_point() or not expected.numel():
-        return measure_exactly(actual, expected)
+        return measure_exactly(actual, expected, left_out=left_out)
     large = expected.numel() > LARGE and actual.itemsize > 1  # float8 cannot be subtracted
     if large and not any_nonzero(expected.to(actual.dtype, copy=True).sub_(actual)):
         return within("exact", 0, 0)  # no result could be nearer
-    rounded = _Rounded(reference, actual, expected)
+    rounded = _Rounded(reference, actual, expected, left_out)
     measure = rounded.defect or _judged(reference, name, rounded)
-    for _ in range(TIERS):
-        if not measure.ok or not rounded.leave_out_outliers():
-            break
-        # An element that is small only because huge terms cancel belongs with the outliers.
-        if not (rest := _judged(reference, name, rounded, steepest=GAP)).ok:
-            return replace(rest, where=f"apart from its largest values, {rest.where}")
+    if measure.ok and reference.single:
+        for _ in rounded.ever_fewer_outliers():
+            if not (rest := _judged(reference, name, rounded, steepest=STEEP)).ok:
+                return replace(rest, where=f"{WITHOUT_OUTLIERS}, {rest.where}")
     return measure
 
 
@@ -57,8 +53,12 @@ def _judged(reference: OpReference, name: str, rounded: "_Rounded", steepest: fl
         return measure
     for draw, sensitivity in enumerate(reference.sensitivities(name, rounded.roundoff, rounded.left_out, steepest)):
         widened = rounded.within(sensitivity)
+        if steepest == math.inf and widened.ok and sensitivity.swamps_most:
+            widened = replace(within("rounding swamps it", 0, 0), inconclusive=True)
         measure = measure if measure.ok and widened.inconclusive else widened
-        if widened.severity <= CLEAR or (draw and widened.severity > HOPELESS and rounded.count > MANY):
+        # Where some elements are swamped, the next draw may find more.
+        hopeless = draw and widened.severity > HOPELESS and rounded.count > MANY and not sensitivity.furthest
+        if widened.severity <= CLEAR or hopeless:
             break
     return measure
 
@@ -68,30 +68,44 @@ def any_nonzero(tensor: Tensor) -> bool:
     return any(tensor.aminmax()) if tensor.numel() and tensor.itemsize > 1 else bool(tensor.any())
 
 
-def measure_exactly(actual: Tensor, expected: Tensor, context: str = "") -> Measure:
+def any_ordinary(tensor: Tensor) -> bool:
+    """Whether it holds a finite value other than zero."""
+    if not tensor.numel() or tensor.itemsize == 1:
+        return any_nonzero(tensor)
+    ends = [float(end) for end in tensor.aminmax()]
+    return any(ends) if math.isfinite(sum(ends)) else any_nonzero(finite(tensor))
+
+
+def measure_exactly(actual: Tensor, expected: Tensor, context: str = "", left_out: Tensor | None = None) -> Measure:
     """For a result that no rounding may move, but for the one to its own dtype."""
     if actual.shape != expected.shape:
-        return defect(f"shape {list(actual.shape)}, expected {list(expected.shape)}")
-    wrong = unequal(actual, expected.to(actual.dtype))
+        return defect(f"shape {list(actual.shape)}, expected {list(expected.shape)}", "shape")
+    expected = expected.to(actual.dtype)
+    wrong = unequal(actual, expected if left_out is None else actual.where(left_out, expected))
     return defect(context + wrong.describe()) if wrong else within("exact", 0, 0)
 
 
 class _Rounded:
     """A result that rounding may have moved. It is judged element by element, as a whole, and by its scale."""
 
-    def __init__(self, reference: OpReference, actual: Tensor, expected: Tensor) -> None:
+    def __init__(self, reference: OpReference, actual: Tensor, expected: Tensor, left_out: Tensor | None) -> None:
         self._reference, self._format = reference, torch.finfo(actual.dtype)
         self._shown = actual, expected
         self.roundoff = max(self._format.eps / 2, reference.inner_roundoff)
         self.defect: Measure | None = None
-        self._kept: Tensor | None = None  # 0 where an element is rightly infinite, or an outlier
+        self._kept: Tensor | None = None  # 0 where an element is rightly infinite, excused, or an outlier
+        self._tail: Tensor | None = None  # an absolute error that is allowed once outliers no longer cover it
+        self._widened = False  # whether sensitivity was needed
         self._errors = actual.to(torch.float64, copy=True).sub_(expected)
+        if left_out is not None:
+            self._errors.masked_fill_(left_out, math.nan)
         if not math.isfinite(self._errors.sum()):
             found = actual.double()
             # What is too large for the dtype is rightly infinite, and what is nearly so may be.
             top = self._format.max
             overflows = found.isinf() & (expected * found.sign() > top * (1 - MARGIN * self._format.eps))
-            if (bad := ~self._errors.isfinite() & differing(found, expected) & ~overflows).any():
+            bad = ~self._errors.isfinite() & differing(found, expected) & ~overflows
+            if (bad := bad if left_out is None else bad & ~left_out).any():
                 self.defect = defect(
                     Unequal.among(bad, found, expected).describe("are wrongly NaN, infinite or finite")
                 )
@@ -104,34 +118,41 @@ class _Rounded:
     def left_out(self) -> Tensor | None:
         return None if self._kept is None else self._kept == 0
 
-    def leave_out_outliers(self) -> bool:
-        """A mask of -1e9, or one huge channel, sets limits that would let all the other elements be anything."""
-        if not self._reference.outliers_from < (rms := self._norm / math.sqrt(self.count)) < math.inf:
-            return False
-        # A step that shared a factor with the count could keep to a few columns.
-        step = next(step for step in itertools.count(self.count // GLANCE + 1) if math.gcd(step, self.count) == 1)
-        for every in dict.fromkeys([step, 1]):  # a mask may leave too few for a glance
-            sizes = self._expected.flatten()[::every].abs()
-            if len(rest := sizes[(sizes > 0) & (sizes < rms / 2)]):
-                break
-        if not len(rest) or (GAP if len(rest) > HANDFUL else GAP**3) * math.sqrt(rest.square().mean()) > rms:
-            return False
-        if MARGIN * (self.roundoff + FLOAT32 * ALGORITHM + self._reference.approximation) * rms < FINE * rest.median():
-            return False
-        kept = self._expected.abs().lt_(rms / 2)  # as floats, since selecting is many times slower than multiplying
-        self._expected, self._errors = self._expected * kept, self._errors.mul_(kept)
-        self._kept = kept if self._kept is None else self._kept.mul_(kept)
-        self._norm = float(torch.linalg.vector_norm(self._expected))
-        return True
+    def ever_fewer_outliers(self) -> Iterator[None]:
+        """Yields each time that what is left should be judged again, with its steepest elements set apart.
+
+        A mask, a huge channel or one ill-conditioned row sets limits that would let all other elements be anything.
+        """
+        if self._widened:
+            yield
+        bins = outliers.bins_of(outliers.exponent_counts(self._expected))
+        rms = whole = self._norm / math.sqrt(self.count)
+        for rest in outliers.without_outliers(bins):
+            allowed = MARGIN * (self.roundoff + FLOAT32 * ALGORITHM + self._reference.approximation) * rms
+            if allowed < FINE * outliers.median_of(rest):
+                continue
+            self._tail = None if self._reference.proportional else self._tail_error(whole)
+            kept = self._expected.abs().lt_(rest[-1].top)  # as floats, since selecting is slower than multiplying
+            self._expected, self._errors = self._expected * kept, self._errors.mul_(kept)
+            self._kept = kept if self._kept is None else self._kept.mul_(kept)
+            self._norm = float(torch.linalg.vector_norm(self._expected))
+            rms = self._norm / math.sqrt(self.count)
+            yield
+
+    def _tail_error(self, rms: float) -> Tensor:
+        """An approximation, such as GELU's, is off by some roundings of float32 of 1 or of that element's operands."""
+        scale = torch.ones((), dtype=torch.float64)
+        for operand in self._reference.operands if self._reference.kind is Kind.POINTWISE else ():
+            if operand.is_floating_point() and operand.shape == self._expected.shape:
+                scale = scale.maximum(finite(operand.abs()))
+        return (FLOAT32 * ALGORITHM + self._reference.approximation) * scale.clamp_max(rms)
 
     def within(self, sensitivity: Sensitivity | None) -> Measure:
         reference, expected, errors = self._reference, self._expected, self._errors
         count, norm = self.count, self._norm
-        if sensitivity and sensitivity.swamped is not None:
-            if 2 * int(sensitivity.swamped.count_nonzero()) > count:
-                return replace(within("rounding swamps it", 0, 0), inconclusive=True)
-            expected, errors = (tensor.masked_fill(sensitivity.swamped, 0) for tensor in (expected, errors))
-            norm = float(torch.linalg.vector_norm(expected))
+        self._widened |= sensitivity is not None
+        if self._tail is not None:
+            errors = errors - errors.clamp(-MARGIN * self._tail, MARGIN * self._tail)
         shrinkage = max((tensor.numel() for tensor in reference.operands), default=0) // count
         pointwise = reference.kind is Kind.POINTWISE and shrinkage <= 1  # a broadcast operand's gradient is a sum
         length = 1 if pointwise else max(reference.length, shrinkage)
@@ -143,6 +164,13 @@ class _Rounded:
         quantum = max(self._format.tiny * self._format.eps, torch.finfo(torch.float32).tiny)  # underflow
         quantum += (absolute := reference.absolute + reference.absolute_roundings * roundoff)
 
+        if sensitivity and sensitivity.swamped is not None and sensitivity.furthest:
+            allowed = errors.new_tensor(MARGIN * (unit * TAIL * sensitivity.furthest + quantum)).expand_as(errors)
+            if not (swamped := self._each(errors.abs().mul_(sensitivity.swamped).div_(allowed), allowed, None)).ok:
+                return swamped
+            expected, errors = (tensor.masked_fill(sensitivity.swamped, 0) for tensor in (expected, errors))
+            norm = float(torch.linalg.vector_norm(expected))
+
         rms = norm / math.sqrt(count)
         typical = floor = rms
         sizes, whole, coherent = expected.abs(), rms, 0.0
@@ -150,6 +178,8 @@ class _Rounded:
             typical = max(rms, sensitivity.typical)
             floor = max(typical, TAIL * float(sensitivity.each.max()))
             whole, coherent = typical + sensitivity.rms, sensitivity.scale
+            if reference.normalises and rms:  # nudges cannot change its scale, but a kernel's rounded variance does
+                coherent = max(coherent, sensitivity.rms / rms - ORDINARY)
         if pointwise:  # no element depends on the others, so the largest must not excuse the rest
             floor = min(floor, max(reference.magnitude, 1))
             sizes = sizes + sensitivity.each if sensitivity else sizes

@@ -18,6 +18,7 @@ from runner.worker.modes import Ops
 DRAWS = 8
 NUDGE = 1e-9  # small enough for every op to be linear, and large enough for float64 to resolve
 JUMP = 1e-3  # a result that a nudge moves by this share has crossed a discontinuity, which is not rounding
+FAR = 0.05  # of its size: an element that a nudge moves further is not linear in the rounding of its inputs
 WIDE = (torch.float64, torch.complex128)
 SWAMPED = 0.1  # of its size: an element that one rounding of everything moves further is not judged
 STEEP = 2  # times its size: the most that an element which is rounded once is taken to move
@@ -54,7 +55,12 @@ class Sensitivity:
     rms: float
     scale: float  # the most that the result as a whole grew or shrank, relatively
     typical: float  # the result's root mean square on other operands of the same kind, if it has few elements
-    swamped: Tensor | None = None  # the elements that rounding alone can change beyond recognition, which are left out
+    swamped: Tensor | None = None  # the elements that move far more than the others, and have a limit of their own
+    furthest: float = 0.0  # that any of those moved
+
+    @property
+    def swamps_most(self) -> bool:
+        return self.swamped is not None and 2 * int(self.swamped.count_nonzero()) > self.swamped.numel()
 
 
 class OpReference:
@@ -64,7 +70,8 @@ class OpReference:
     chained = False  # one op, but a whole layer inside
     accumulates = False  # it adds term by term in the result's dtype
     rounds_once = False  # it computes in float32 throughout, so a steep function does not magnify a short dtype
-    outliers_from = math.inf  # a result of over this root mean square is judged without its outliers too
+    normalises = False  # it divides by the spread of its input
+    proportional = False  # even its smallest results are right in proportion
     absolute = absolute_roundings = 0.0  # errors that do not shrink with the result
     inner_roundoff = 0.0  # of its sums, where they may be kept in a shorter dtype than its results have
     float32_share = 1.0  # a rounding of float32, as a share of one of the op's own dtype
@@ -117,7 +124,7 @@ class OpReference:
         result = judged(self.results)
         jump, squares = JUMP * max(float(result.abs().max()), 1) / NUDGE, float(result.square().sum())
         shifts: list[Tensor] = []
-        typical, swamped = 0.0, None
+        typical, swamped, furthest = 0.0, None, 0.0
         for draw in range(DRAWS):
             if draw == len(self._nudged):
                 self._nudged.append(self._nudge())
@@ -130,18 +137,27 @@ class OpReference:
             if self.single:  # as in a row of attention that is all mask; it must not widen the limit of the others
                 far = shift.abs() > min(SWAMPED / roundoff, steepest) * (result.abs() + _rms(result))
                 swamped = far if swamped is None else swamped | far
+                furthest = max(furthest, float(shift.abs().mul_(swamped).max()))
                 shifts = [earlier.masked_fill(swamped, 0) for earlier in (*shifts, shift)]
             else:
                 shifts.append(shift.masked_fill(shift.abs() > jump, 0))
             each, rms = torch.stack(shifts).abs_().amax(0), max(map(_rms, shifts))
             scale = max(abs(float((shift * result).sum())) for shift in shifts) / squares if squares else 0
-            yield Sensitivity(each, rms, scale, typical, swamped)
+            yield Sensitivity(each, rms, scale, typical, swamped, furthest)
             if result.numel() < FEW:
                 if draw == len(self._others) and (others := self.run_on_others()):
                     self._others.append(others)
                 if draw < len(self._others):
                     typical = max(typical, _rms(finite(self._others[draw][name])))
                     yield Sensitivity(each, rms, scale, typical)
+
+    def jumping(self, name: str) -> Tensor:
+        """The elements that the nudges made so far have thrown far off. No multiple of a rounding bounds their error."""
+        result = finite(self.results[name])
+        jumping, reach = torch.zeros_like(result, dtype=torch.bool), FAR * (result.abs() + _rms(result))
+        for nudged in self._nudged:
+            jumping |= ~((nudged[name] - result).abs() <= reach)
+        return jumping & self.results[name].isfinite()
 
     def forget_nudges(self) -> None:
         self._nudged.clear()

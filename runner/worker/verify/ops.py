@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from runner.accelerators.arithmetic import IEEE, Arithmetic
+from runner.core.excuses import Finding, WhyNot
 from runner.core.trusted import is_trusted
 from runner.worker import compat
 from runner.worker.verify.blame import Verdict, blame
-from runner.worker.verify.compare import Measure, within, worst
-from runner.worker.verify.op_call import described, tensors_among
+from runner.worker.verify.compare import Excused, Measure, within, worst
+from runner.worker.verify.op_call import Excuses, described, tensors_among
 from runner.worker.verify.op_check import Check
 from runner.worker.verify.op_info import OpInfo, Role, info_of
 from runner.worker.verify.op_source import Source, Sources
@@ -36,13 +37,13 @@ class OpFault:
     measures: tuple[Measure, ...]  # of the results that are wrong
     source: Source
     verdict: Verdict | None = None
+    findings: tuple[Finding | None, ...] = ()  # the same as `measures`, for the table of known faults
 
     @classmethod
     def of(cls, check: Check, source: Source) -> "OpFault":
         """This runs the op again, to find whose fault it is."""
-        return cls(
-            check.info.packet, described(check.info, check.args, check.kwargs), check.wrong, source, blame(check)
-        )
+        call = described(check.info, check.args, check.kwargs)
+        return cls(check.info.packet, call, check.wrong, source, blame(check), tuple(check.findings))
 
     def lines(self) -> list[str]:
         return [self.call, *(f"  {measure}" for measure in self.measures[:3]), *filter(None, [self.source.code()])]
@@ -51,15 +52,26 @@ class OpFault:
 class OpChecker(compat.DispatchMode):
     """A context manager. `holds` says whether a device is under test; `every` checks calls that repeat, too."""
 
-    def __init__(self, holds: Callable[[torch.device], bool], arithmetic: Arithmetic = IEEE, every: bool = False):
+    def __init__(
+        self,
+        holds: Callable[[torch.device], bool],
+        arithmetic: Arithmetic = IEEE,
+        every: bool = False,
+        excuses: Excuses = lambda mismatch: (),
+    ) -> None:
         super().__init__()
-        self._holds, self._arithmetic, self._every = holds, arithmetic, every
+        self._holds, self._arithmetic, self._every, self._excuses = holds, arithmetic, every, excuses
         self._tries: Counter[Any] = Counter()
         self._sources = Sources()
         self.compared: Counter[str] = Counter()  # calls, by op
-        self.unchecked: dict[str, str] = {}  # why, for each op of which some call could not be compared
+        self.why_not: dict[str, WhyNot] = {}  # for each op of which some call could not be compared
+        self.excused: dict[tuple[str, WhyNot], Excused] = {}  # the first of each op and reason
         self.faults: list[OpFault] = []  # the first of each op
         self.closest = within("nothing", 0, 0)
+
+    @property
+    def unchecked(self) -> dict[str, str]:
+        return {op: str(why) for op, why in self.why_not.items()}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
@@ -74,14 +86,14 @@ class OpChecker(compat.DispatchMode):
         if info.role in (Role.NOTHING, Role.COMPOSITE) or not (device := self._device_of(args, kwargs)):
             return op(*args, **kwargs)
         if info.role is not Role.COMPUTES:
-            self.unchecked.setdefault(info.packet, info.role.value)
+            self.why_not.setdefault(info.packet, info.role.why_not)
             return op(*args, **kwargs)
         self._sources.note_forward()
         key = signature(op, args, kwargs)
         if not self._wanted(info, key):
             return op(*args, **kwargs)
         self._tries[key] += 1
-        check = Check(info, args, kwargs, device, self._arithmetic)
+        check = Check(info, args, kwargs, device, self._arithmetic, excuses=self._excuses)
         check.judge(returned := op(*args, **kwargs))
         self._record(check, key)
         return returned
@@ -101,8 +113,10 @@ class OpChecker(compat.DispatchMode):
 
     def _record(self, check: Check, key: Any) -> None:
         name = check.info.packet
+        for excused in check.excused:
+            self.excused.setdefault((name, excused.why), excused)
         if check.why_not:
-            self.unchecked.setdefault(name, check.why_not)
+            self.why_not.setdefault(name, check.why_not)
             return
         if check.wrong:
             self.faults.append(OpFault.of(check, self._sources.here()))

@@ -55,6 +55,14 @@ class PassOptions:
         return Decisions(self.slack, self.gradients, of_ops)
 
 
+@dataclass
+class Work:
+    """What a forward pass was seen to ask of the device."""
+
+    computed: bool = False  # an op did more there than to copy or to fill
+    downloaded: bool = False  # values went from it to the host
+
+
 @dataclass(frozen=True)
 class Pass:
     outputs: dict[str, Tensor]  # those that are float or complex
@@ -66,8 +74,9 @@ class Pass:
     padding: tuple[Tensor, ...] = ()  # the masks, true where a token is, by which torch dropped padded positions
     loss_scale: float = 1.0
     arithmetic: Arithmetic = IEEE  # of the device
+    work: Work = field(default_factory=lambda: Work(computed=True))
     repeats: bool = False  # a second pass gave the same outputs, bit for bit
-    sizes: dict[str, Size] = field(default_factory=dict)  # of a reference: those of its gradients
+    sizes: dict[str, list[Size]] = field(default_factory=dict)  # of a reference: `sizes_of` each gradient
     drew: bool = False  # of a reference: whether the model drew random numbers from torch
     asked: frozenset[torch.dtype] = frozenset()  # of a reference: the half precisions that the model's code named
     strayed: Strayed = field(default_factory=dict)  # of a reference: where it followed the target a long way

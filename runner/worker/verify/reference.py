@@ -1,6 +1,6 @@
 """The reference: the same model and inputs in float64 on the CPU."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ from runner.worker.models.model import Model
 from runner.worker.modes import Run, unchanged
 from runner.worker.verify import progress
 from runner.worker.verify.asked import Asked
-from runner.worker.verify.compare import Size, size_of
+from runner.worker.verify.compare import Size, sizes_of
 from runner.worker.verify.decisions import Strayed
 from runner.worker.verify.delivery import Delivery, Receiver
 from runner.worker.verify.gradcheck import GradientCheck
@@ -30,11 +30,11 @@ def reference(model: Model, options: PassOptions, actual: Pass | None = None) ->
     if not following and (kept := model.kept.get(key)):
         return kept
     gradients: dict[str, Tensor] = {}
-    sizes: dict[str, Size] = {}
+    sizes: dict[str, list[Size]] = {}
 
     def keep(name: str, gradient: Tensor) -> None:
         """float32 is exact enough, in half the memory."""
-        sizes[name] = size_of(gradient)  # first, as factors that cancel no longer do in float32
+        sizes[name] = sizes_of(gradient)  # first, as factors that cancel no longer do in float32
         if isinstance(gradient, Deferred):
             gradients[name] = gradient.compact()
         else:
@@ -66,11 +66,12 @@ def in_float64(
     luck: int = 0xC0FFEE,
     check: GradientCheck | None = None,
     until: Collection[str] = (),
+    around: Callable[[Run], Run] = lambda run: run,
 ) -> Pass:
     """Each gradient goes to `receive` as soon as it is complete, and is then dropped. With none, there is no backward.
 
     `luck` seeds what the model itself draws, so that its randomness is never taken for rounding. The backward pass ends
-    early if `until` names parameters, once they all have their gradients.
+    early if `until` names parameters, once they all have their gradients. `around` wraps what runs each function.
     """
     progress.stage("simulating rounding" if rounding else "the reference in float64")
     backward = options.gradients and receive is not None
@@ -98,9 +99,9 @@ def in_float64(
             stack.enter_context(exact_ops(model, module, rounding, check, follow_ops, asked))
             if check:
                 stack.enter_context(check.of_own_functions())
-            around = partial(float64, check.around(follow) if check else follow, asked)
+            in_wide = partial(float64, around(check.around(follow) if check else follow), asked)
             outputs, discrete = forward_and_backward(
-                model, module, inputs, scale * backward, around, gradients.around_backward
+                model, module, inputs, scale * backward, in_wide, gradients.around_backward
             )
             gradients.take_the_rest(leaves)
         in_parts.update(gradients.too_soon)

@@ -27,6 +27,8 @@ FP32_BITS = 22  # two fewer than it has, for the roundings inside a long sum
 FP16_NORMAL, FP16_QUANTUM = 2.0**-14, 2.0**-24  # below the first, fp16 has only multiples of the second
 
 WORTH_PACKING = 2**12  # elements
+# These add 1 to a value near -1, so their tail is off by a rounding of float32 times their first operand.
+TAILED = {ATEN.gelu.default, ATEN.gelu_backward.default}
 MOVES = {ATEN.clone.default, ATEN.cat.default, ATEN._unsafe_view.default}
 
 
@@ -79,6 +81,8 @@ class Rounding:
             for total, terms in zip(result[1:], (gradient * (x - mean) * rstd, gradient), strict=True):
                 if total is not None and x.dim() > len(shape):
                     total.add_(self._lost_in_adding(terms, list(range(x.dim() - len(shape)))))
+        elif op in TAILED and not isinstance(args[0], Lazy):
+            result.add_(args[0] * (result != 0), alpha=(-1) ** self._draw * 2.0**-FP32_BITS / 4)
         elif op is ATEN._log_softmax.default and self._exact and result.numel():
             # The CPU rounds the sum of the exponentials, which for a confident row is all of the winner's value.
             total = result.amax(args[1], keepdim=True).neg_().exp_()

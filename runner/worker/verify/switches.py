@@ -25,6 +25,8 @@ CAREFUL = {
         "backends.cudnn.enabled": False,
     },
 }
+# The switches by which a job trades precision for speed.
+FOR_SPEED = {path for paths in CAREFUL.values() for path in paths if ".allow_" in path}
 # Those that choose a kernel or its precision. Libraries read most of them only once, as they load.
 VARIABLES = re.compile(
     r"NVIDIA_TF32_OVERRIDE|TORCH_(ALLOW_TF32|BLAS|CUBLAS|CUDNN|LINALG|MKLDNN|ROCM)\w+|DISABLE_ADDMM_\w+"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.worker.verify.exact import unequal
+from runner.worker.verify.exact import differing, unequal
 
 PICKING = {"argmax", "argmin", "max", "min", "topk", "sort", "median", "nanmedian", "kthvalue", "mode"}
 PICKING |= {"cummax", "cummin"}
@@ -42,6 +42,8 @@ def with_ties_settled(
 ) -> dict[str, Tensor]:
     """What to expect of an ATen op, given the device's indices, if those are as right as the reference's."""
     *others, last = expected or [""]
+    if name in ONE_WRITER and last in actual:
+        return {last: _with_writers_settled(name, arguments, actual[last], expected[last])}
     if last not in actual or expected[last].dtype is not torch.int64 or "backward" in name:
         return {}
     if not picks_as_well(name, arguments.get("self", torch.empty(())), arguments, actual[last], expected[last]):
@@ -51,17 +53,23 @@ def with_ties_settled(
     return {last: actual[last]}
 
 
-def writes_twice(name: str, arguments: dict[str, Any]) -> bool:
-    """Whether the ATen op of this name puts several values in one place, where any of them may stay."""
-    if name not in ONE_WRITER or arguments.get("accumulate") or arguments.get("reduce") or "value" in arguments:
-        return False
-    if name in ("index_copy", "put"):
-        return len(arguments["index"].cpu().unique()) < arguments["index"].numel()
-    counts = torch.zeros(arguments["self"].shape, dtype=torch.int32)
+def _with_writers_settled(name: str, arguments: dict[str, Any], found: Tensor, expected: Tensor) -> Tensor:
+    """What to expect of an op that may put several values in one place. Any one of them may stay there."""
+    if arguments.get("accumulate") or arguments.get("reduce") or "value" in arguments:
+        return expected
+    if not found.shape == expected.shape == arguments["self"].shape:
+        return expected
+    # Reading each element's own number with the same indices tells where each value is written.
+    numbers = torch.arange(expected.numel()).view(expected.shape)
     if name == "scatter":
-        index = arguments["index"].cpu()
-        counts.scatter_add_(arguments["dim"], index, torch.ones_like(index, dtype=torch.int32))
-    elif arguments["values"].numel() > 1:
-        indices = [index if index is None else index.cpu() for index in arguments["indices"]]
-        torch.ops.aten.index_put_(counts, indices, counts.new_ones(()), True)
-    return bool((counts > 1).any())
+        places = numbers.gather(arguments["dim"], arguments["index"])
+        values = arguments["src"][tuple(map(slice, places.shape))]
+    elif name == "index_copy":
+        places, values = numbers.index_select(arguments["dim"], arguments["index"]), arguments["source"]
+    elif name == "put":
+        places, values = numbers.take(arguments["index"]).flatten(), arguments["source"].flatten()
+    else:
+        places, values = torch.ops.aten.index(numbers, arguments["indices"]), arguments["values"]
+    places, values = (tensor.flatten() for tensor in torch.broadcast_tensors(places, values.to(expected.dtype)))
+    stayed = ~differing(found.flatten()[places].to(values.dtype), values)
+    return expected.flatten().index_put((places[stayed],), values[stayed]).view(expected.shape)

@@ -12,18 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.accelerators.arithmetic import IEEE, Arithmetic
-from runner.core.trusted import trusted
+from runner.accelerators.arithmetic import Arithmetic
+from runner.core.excuses import Cause, ErrorSize, WhyNot
+from runner.core.trusted import is_trusted, trusted
 from runner.worker.backends import Backend
 from runner.worker.models.graphs import is_scripted
 from runner.worker.models.model import Model
-from runner.worker.modes import Calls, Ops
+from runner.worker.modes import Calls, Ops, tensors_in
 from runner.worker.verify import progress
+from runner.worker.verify.compare import CEILING, Tolerance
 from runner.worker.verify.decisions import Decisions
 from runner.worker.verify.exact import same_bits, same_tensors
+from runner.worker.verify.excuses import Excuse
 from runner.worker.verify.heap import keep_heap
+from runner.worker.verify.op_call import Excuses
+from runner.worker.verify.op_info import COPYING, Role, info_of
 from runner.worker.verify.ops import OpChecker
-from runner.worker.verify.passes import Pass, PassOptions, Surroundings, arithmetic_of, one_pass, run_on
+from runner.worker.verify.passes import Pass, PassOptions, Surroundings, Work, arithmetic_of, one_pass, run_on
 
 ATEN = torch.ops.aten
 USE_GELU = 7  # among the arguments of the fused encoder layer
@@ -33,9 +38,11 @@ class Watcher(OpChecker):
     """Also notes what the end-to-end comparison must know of the ops that ran."""
 
     def __init__(
-        self, holds: Callable[[torch.device], bool], arithmetic: Arithmetic = IEEE, every: bool = False
+        self, holds: Callable[[torch.device], bool], arithmetic: Arithmetic, every: bool, excuses: Excuses
     ) -> None:
-        super().__init__(holds, arithmetic, every)
+        super().__init__(holds, arithmetic, every, excuses)
+        self.left_out: dict[str, str] = {}  # what was not checked besides ops, and why
+        self._forward: tuple[str, Work] | None = None  # while the model's forward runs: the device's type, and its work
         self.dtypes: set[torch.dtype] = set()
         self.devices: set[torch.device] = set()
         self.padding: list[Tensor] = []
@@ -43,10 +50,24 @@ class Watcher(OpChecker):
         self.same_bits: bool | None = None  # whether the watched pass gave the outputs of the plain one
 
     @classmethod
-    def of(cls, backend: Backend, options: PassOptions, ops: str = "none") -> "Watcher":
-        """`ops` is `distinct`, `all` or `none`."""
+    def of(cls, backend: Backend, options: PassOptions, ops: str = "none", given: Tolerance | None = None) -> "Watcher":
+        """`ops` is `distinct`, `all` or `none`. An op may be as far off as a tolerance that the suite has `given`."""
         kind = None if ops == "none" else backend.device.type
-        return cls(lambda device: device.type == kind, arithmetic_of(backend, options), every=ops == "all")
+        bound = given.get("rtol", 0) if isinstance(given, dict) else given or 0
+        excuses = [Excuse(WhyNot(Cause.TOLERANCE), up_to=ErrorSize(0, bound, bound))] if 0 < bound < CEILING else []
+        return cls(lambda device: device.type == kind, arithmetic_of(backend, options), ops == "all", lambda _: excuses)
+
+    @property
+    def unchecked(self) -> dict[str, str]:
+        return super().unchecked | self.left_out
+
+    @contextmanager
+    def noting_work(self, device_type: str, work: Work) -> Iterator[None]:
+        self._forward = device_type, work
+        try:
+            yield
+        finally:
+            self._forward = None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(op, types, args, kwargs)
@@ -55,6 +76,8 @@ class Watcher(OpChecker):
         if isinstance(first, Tensor):
             self.dtypes.add(first.dtype)
             self.devices.add(first.device)
+        if self._forward and not self._forward[1].computed and not is_trusted():
+            _note_work(*self._forward, op, args, result)
         if op is ATEN._nested_tensor_from_mask.default:
             with trusted():
                 self.padding.append(args[1].cpu().bool())
@@ -65,6 +88,15 @@ class Watcher(OpChecker):
     def noted_in(self, result: Pass) -> Pass:
         arithmetic = replace(result.arithmetic, tanh_gelu=self.fused_gelu)
         return replace(result, dtypes=frozenset(self.dtypes), padding=tuple(self.padding), arithmetic=arithmetic)
+
+
+def _note_work(device_type: str, work: Work, op: Any, args: Any, result: Any) -> None:
+    given, made = ({tensor.device.type for tensor in tensors_in(tensors)} for tensors in (args, result))
+    if device_type not in given | made:
+        return
+    info = info_of(op) if hasattr(op, "overloadpacket") else None  # a higher-order op, such as `cond`, has none
+    work.computed = not info or (info.role not in (Role.NOTHING, Role.RANDOM) and info.name not in COPYING)
+    work.downloaded |= device_type != "cpu" and made == {"cpu"}
 
 
 def run_watched(backend: Backend, model: Model, options: PassOptions, watcher: Watcher | None = None) -> Pass:
@@ -83,9 +115,16 @@ def run_watched(backend: Backend, model: Model, options: PassOptions, watcher: W
         with watcher, whole():
             yield
 
+    work = Work()
+
+    @contextmanager
+    def in_forward() -> Iterator[None]:
+        with watcher.noting_work(backend.device.type, work), forward():
+            yield
+
     def watch(scale: float) -> Pass:
         progress.stage("checking each op")
-        return one_pass(backend, model, options, scale, whole=watching, forward=forward, fetch_gradients=False)
+        return one_pass(backend, model, options, scale, whole=watching, forward=in_forward, fetch_gradients=False)
 
     # A large model is watched before its gradients take up room, unless the plain pass must find a loss scale.
     early = options.gradients and model.lender.lends and options.precision.dtype is not torch.float16
@@ -94,7 +133,7 @@ def run_watched(backend: Backend, model: Model, options: PassOptions, watcher: W
     plain = run_on(backend, model, options)
     watched = watched or watch(plain.loss_scale)
     watcher.same_bits = same_outputs(plain, watched)
-    plain = replace(watcher.noted_in(plain), repeats=watcher.same_bits)
+    plain = replace(watcher.noted_in(plain), repeats=watcher.same_bits, work=work)
     if together and (options.gradients or not decisions):
         return replace(plain, decisions=decisions.fetched())
     return with_decisions(backend, model, options, plain) if options.gradients else plain

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from runner.core.excuses import Cause
 from runner.worker import compat
 from runner.worker.verify.compare import worst
 from runner.worker.verify.definitions import NoReference
 from runner.worker.verify.exact import position
 from runner.worker.verify.op_call import described, map_arguments, named_results, tensors_among
-from runner.worker.verify.op_check import INCONCLUSIVE, Check, Place, Sample
+from runner.worker.verify.op_check import Check, Place, Sample
 from runner.worker.verify.op_info import OpInfo, Role
 from runner.worker.verify.op_record import record_of
 from runner.worker.watch.faults import versions_of
@@ -31,6 +32,8 @@ FOOTPRINT = 256  # bytes of the job's own memory for each of those, which keeps 
 KEPT = 2**16  # elements that are copied in case an op in place makes a NaN
 LISTED = 8
 TWICE = 2**22  # elements of a result that may be held a second time
+# An op that has no verdict for these causes is not what is wrong: the job's own values are.
+OF_ITS_INPUTS = (Cause.NOT_FINITE_INPUT, Cause.UNDEFINED, Cause.OUT_OF_RANGE)
 
 
 @dataclass(slots=True)
@@ -96,8 +99,8 @@ class Call:
                 torch._foreach_copy_(list(tensors_among([self.before])), list(tensors_among(self.args[:1])))
             self._judge(check, self.before, repeat=True)
         if check:
-            undecided = check.why_not and not any(word in check.why_not for word in ("NaN", "undefined", "overflows"))
-            origin.right = None if undecided else bool(check.why_not) or not check.wrong
+            undecided = check.why_not and check.why_not.cause not in OF_ITS_INPUTS
+            origin.right = None if undecided else not check.wrong
         return origin
 
     def _check(self, args: Any) -> Check:
@@ -117,15 +120,17 @@ class Call:
         if self.record:  # before a fault is told, which may end the job
             watch.journal.send(call=self.record, device=self.device.type, telling=check.telling)
             self.record = None
-        if check.wrong and not check.why_not:
+        if check.wrong:
             versions = self.versions if self.versions and not repeat else versions_of(check.args, check.kwargs)
-            check.why_not = watch.faults.wrong(check, watch.sources.here(), versions)
+            watch.faults.wrong(check, watch.sources.here(), versions)
+        for excused in check.excused:
+            watch.journal.excused(self.device, name, excused)
         if check.why_not:
             watch.journal.unverified(self.device, name, check.why_not)
         # One result may be all rounding, as the gradient of a bias before a batch norm is, and the others still count.
         conclusive = [measure for measure in check.measures if measure.elements and not measure.inconclusive]
-        if check.why_not == INCONCLUSIVE and conclusive:
-            check.measures, check.why_not = conclusive, ""
+        if check.why_not and check.why_not.cause is Cause.ILL_CONDITIONED and conclusive:
+            check.measures, check.why_not = conclusive, None
         if self.seen:
             watch.journal.count(self.device, "distinct", not self.seen.tries)
             watch.schedule.checked(self.seen, check.telling, check.why_not)

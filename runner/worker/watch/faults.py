@@ -3,30 +3,30 @@
 import sys
 import time
 from contextlib import suppress
+from dataclasses import asdict
 from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from runner.core.blame import Blame
+from runner.core.excuses import Cause, ErrorSize, WhyNot
 from runner.core.watching import Settings
 from runner.worker import compat
 from runner.worker.verify.blame import Verdict, blame
 from runner.worker.verify.compare import worst
 from runner.worker.verify.definitions import NoReference
+from runner.worker.verify.excuses import Excuse
 from runner.worker.verify.op_call import described, tensors_among
 from runner.worker.verify.op_check import Check
-from runner.worker.verify.op_reference import Kind
 from runner.worker.verify.op_source import Source
 from runner.worker.verify.ops import MAX_FAULTS, OpFault
+from runner.worker.verify.switches import FOR_SPEED
 from runner.worker.watch.journal import Journal
 from runner.worker.watch.nonfinite import Origin
 from runner.worker.watch.saved_call import save_call
 
-SQUARABLE = 1e15  # beyond this, or under its reciprocal, float32 cannot hold a sum of squares
-ASKED = 0.02  # an error up to this, which goes with a switch for speed, is what that switch means
-FOR_SPEED = ("allow_tf32", "allow_fp16", "allow_bf16")
+ASKED = ErrorSize(garbage=0, error=0.02, peak=0.02)  # an error up to this is what a switch for speed means
 SETTLING = 0.02  # seconds in which another thread's write becomes known
 PATIENCE = 60  # seconds to wait for --fail-fast to end this process
 MOST_LOOSE = 32
@@ -45,12 +45,10 @@ class Faults:
         """Whether one more wrong call of this op would tell nothing new."""
         return (op, device) in self._wrong or len(self._wrong) >= MAX_FAULTS
 
-    def wrong(self, check: Check, source: Source, versions: list[int]) -> str:
-        """Tell of a check that found its op wrong. Returns the reason, if it is no fault after all."""
-        if excuse := _out_of_range(check):
-            return excuse
+    def wrong(self, check: Check, source: Source, versions: list[int]) -> None:
+        """Tell of a check that found its op wrong, unless running it again shows an excuse."""
         if self.known(check.info.packet, check.device):
-            return ""
+            return
         fault = OpFault(check.info.packet, described(check.info, check.args, check.kwargs), check.wrong, source)
         closest, number = worst(*check.wrong), next(self._numbers)
         told = {
@@ -59,18 +57,20 @@ class Faults:
             "message": "\n".join([f"an op{_within(source)} is wrong on its own inputs:", *fault.lines()]),
             "error": closest.error if closest.error == closest.error else None,
             "limit": closest.limit,
+            "findings": [finding and asdict(finding) for finding in check.findings],
         }
         self._journal.send(fault=told, number=number)  # it stands, should the process not survive what follows
         verdict = blame(check)
         if excuse := _excuse(check, verdict, versions):
+            check.excuse(excuse)
+        if not check.wrong:
             self._journal.send(fault=None, number=number)
-            return excuse
+            return
         self._wrong.add((fault.op, check.device))
         if verdict and verdict.blame is not Blame.TRANSIENT:
             with suppress(NoReference, RuntimeError, OSError, MemoryError):
                 told["example"] = str(save_call(check, self._journal.folder, number))
         self._tell(told, verdict, number)
-        return ""
 
     def not_finite(self, origin: Origin, reached: str) -> None:
         """Only the first, and none that comes after a wrong op: the rest may follow from those."""
@@ -108,11 +108,11 @@ def versions_of(args: Any, kwargs: dict[str, Any]) -> list[int]:
     return [compat.version_of(tensor) for tensor in tensors_among((*args, *kwargs.values()))]
 
 
-def _excuse(check: Check, verdict: Verdict | None, versions: list[int]) -> str:
-    if verdict and verdict.blame is Blame.SETTING and any(name in verdict.evidence for name in FOR_SPEED):
-        return "a switch for speed lowers its precision" * all(wrong.error < ASKED for wrong in check.wrong)
+def _excuse(check: Check, verdict: Verdict | None, versions: list[int]) -> Excuse | None:
+    if verdict and verdict.switch in FOR_SPEED:
+        return Excuse(WhyNot(Cause.FAST_MATH), up_to=ASKED)
     if not verdict or verdict.blame is not Blame.TRANSIENT:
-        return ""
+        return None
     time.sleep(SETTLING)
     tensors = list(tensors_among((*check.args, *check.kwargs.values())))
     bound = check.info.bind(check.args, check.kwargs)
@@ -122,27 +122,7 @@ def _excuse(check: Check, verdict: Verdict | None, versions: list[int]) -> str:
         for tensor, before, now in zip(tensors, versions, versions_of(check.args, check.kwargs), strict=True)
     )
     shared = any(tensor.is_cpu and tensor.is_shared() and (tensor.requires_grad or written) for tensor in tensors)
-    return "another thread or process may write its tensors while it runs" * (changed or shared)
-
-
-def _out_of_range(check: Check) -> str:
-    """A model that has diverged or vanished overflows inside a healthy kernel. Masks are negative, so do not count."""
-    if check.info.kind is Kind.EXACT:  # it only moves or selects values
-        return ""
-    piece = check.piece
-    with compat.plain_torch():
-        floats = [t for t in tensors_among((*piece.args, *piece.kwargs.values())) if _is_plain_float(t)]
-        if any(float(tensor.amax()) > SQUARABLE for tensor in floats):
-            return "its inputs are so large that float32 overflows inside it"
-        squares = any(word in check.info.name for word in ("norm", "var", "std", "dist"))
-        if squares and any(0 < float(tensor.abs().amax()) < 1 / SQUARABLE for tensor in floats[:1]):
-            return "its inputs are so small that their squares vanish in float32"
-    return ""
-
-
-def _is_plain_float(tensor: Tensor) -> bool:
-    dense = tensor.layout is torch.strided and not tensor.is_nested
-    return dense and tensor.dtype in (torch.float32, torch.bfloat16) and tensor.numel() > 0
+    return Excuse(WhyNot(Cause.CONCURRENT_WRITE)) if changed or shared else None
 
 
 def _of_origin(origin: Origin, fate: str) -> tuple[dict[str, Any], Verdict | None]:

@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
+from runner.core.excuses import Cause, WhyNot
 from runner.core.signals import from_a_handler
 from runner.core.watching import JOURNAL, SETTINGS
-from runner.worker.verify.compare import Measure
+from runner.worker.verify.compare import Excused, Measure
 
 PROMPT, SLOWEST = 0.25, 60  # seconds between two tallies, at a process's start and once it is old
 AGEING = 50
@@ -70,13 +71,21 @@ class Journal:
             self._closest[device] = closest
         self._first(device, op)
 
-    def unverified(self, device: torch.device, what: str, why: str, seconds: float = 0, region: bool = False) -> None:
+    def excused(self, device: torch.device, op: str, excused: Excused) -> None:
+        """Tell of the first mismatch of each op that is excused."""
+        if (key := (device, op, "excused")) not in self._told:
+            self._told.add(key)
+            self.send(excused=str(excused), op=op, device=str(device))
+
+    def unverified(
+        self, device: torch.device, what: str, why: WhyNot, seconds: float = 0, region: bool = False
+    ) -> None:
         """A `region` is counted whenever it runs, and an op only while every call is seen."""
-        entry = self._unverified.setdefault((device, what), {"why": why, "seconds": 0.0, "region": region})
+        entry = self._unverified.setdefault((device, what), _entry(why, 0.0, region))
         entry["seconds"] += seconds
         self._first(device, what, why)
 
-    def timing(self, device: torch.device, what: str, why: str, region: bool = False) -> Callable[[], None]:
+    def timing(self, device: torch.device, what: str, why: WhyNot, region: bool = False) -> Callable[[], None]:
         """Note what starts now as not verified. Call the result at its end."""
         key = device, what
         self._timed[key] = count = self._timed[key] + 1
@@ -111,8 +120,8 @@ class Journal:
         self._due = now + min(max(PROMPT, (now - self._born) / AGEING), SLOWEST)
         distributed = sys.modules.get("torch.distributed")
         if distributed and distributed.is_available() and distributed.is_initialized():
-            why = "`runner run node` checks them"
-            self._unverified[self.device, "collectives"] = {"why": why, "seconds": None, "region": True}
+            why = WhyNot(Cause.NO_REFERENCE, "`runner run node` checks them")
+            self._unverified[self.device, "collectives"] = _entry(why, None, region=True)
         counts, self._counts = self._counts, defaultdict(Counter)
         unverified, self._unverified = self._unverified, {}
         devices: dict[torch.device, dict[str, Any]] = defaultdict(lambda: {"counts": {}, "unverified": {}})
@@ -134,6 +143,10 @@ class Journal:
         if news not in self._told:
             self._told.add(news)
             self._due = 0
+
+
+def _entry(why: WhyNot, seconds: float | None, region: bool) -> dict[str, Any]:
+    return {"why": str(why), "cause": why.cause.name, "seconds": seconds, "region": region}
 
 
 def readable(device: torch.device) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.core.excuses import WhyNot
 from runner.worker.verify.op_info import OpInfo
 from runner.worker.verify.op_reference import Kind
 from runner.worker.verify.ops import TRIES, signature
@@ -34,7 +35,7 @@ class Seen:
     tries: int = 0
     shapes: int = 0  # of a kind: its distinct calls so far. Of a call: how many of those came before it.
     round: int = -1  # in which it was last checked
-    why_not: str = ""  # why it could not be, that time
+    why_not: WhyNot | None = None  # why it could not be, that time
     steady: bool = True  # it gives the same bits each time, for all that is known
 
 
@@ -78,7 +79,7 @@ class Schedule:
             self._round, self._idle = self._round + 1, 0
         return Reason.TWICE if cheap else None
 
-    def checked(self, seen: Seen, telling: bool, why_not: str) -> None:
+    def checked(self, seen: Seen, telling: bool, why_not: WhyNot | None) -> None:
         seen.why_not, self._idle = why_not, 0
         for one in (seen, seen.kind or seen):
             one.round, one.tries = self._round, TRIES if telling else one.tries + 1

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.core.excuses import Cause, WhyNot
 from runner.core.watching import Settings
 from runner.worker import compat
 from runner.worker.verify.op_call import tensors_among
@@ -104,7 +105,7 @@ class Watch:
     def region(self, name: str) -> Callable[[], None]:
         """Something that cannot be looked into starts now."""
         self.trails.unbroken = False
-        end = self.journal.timing(self.journal.device, name, WHY_NOT[name], region=True)
+        end = self.journal.timing(self.journal.device, name, WhyNot(Cause.NO_REFERENCE, WHY_NOT[name]), region=True)
 
         def ended() -> None:
             end()
@@ -119,23 +120,23 @@ class Watch:
                 return None, None
             self.journal.device = device
             if device.type in LAZY:
-                return None, self.journal.timing(device, "lazy ops", WHY_NOT["lazy ops"])
+                return None, self.journal.timing(device, "lazy ops", WhyNot(Cause.NO_REFERENCE, WHY_NOT["lazy ops"]))
             if not readable(device):
                 return None, None
         if self.budget.opening and torch.utils.data.get_worker_info():  # these may start anew in every epoch
             self.budget.without_advance()
             self._quiet = 0
-        call, why_not = Call(self, info, args, kwargs, device), ""
+        call, why_not = Call(self, info, args, kwargs, device), None
         if info.role is Role.COMPUTES:
             call.seen, first = self.schedule.seen(info, args, kwargs)
             self.journal.saw(device, first)
             if not self.faults.known(info.packet, device):
                 call.reason = self.schedule.reason(info, call.seen)
-            why_not = "" if call.reason else call.seen.why_not
+            why_not = None if call.reason else call.seen.why_not
             if info.name == "ones_like" and kwargs.get("memory_format"):  # this is how `backward` begins
                 self._look_at_loss(call, args[0])
         elif info.role not in (Role.NOTHING, Role.COMPOSITE):
-            why_not = info.role.value
+            why_not = info.role.why_not
         elif info.name not in READING:
             return None, None
         scanning = self.settings.every or self.budget.opening or self._alarm > 0

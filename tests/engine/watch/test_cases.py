@@ -10,6 +10,7 @@ FAULT = {"device": "cuda:1", "op": "aten.mm", "message": "wrong", "blame": "devi
 
 
 def tally(rank, device, ops=5, **unverified):
+    unverified = {what: entry | {"cause": "NO_REFERENCE"} for what, entry in unverified.items()}
     facts = {"counts": {"ops": ops}, "unverified": unverified}
     return {"rank": rank, "tally": {"seconds": 10, "watched": 1, "cost": 0, "devices": {device: facts}}}
 

@@ -327,19 +327,10 @@ grad-mode:
   - {fails: the outputs depend on whether grad is enabled, says: is_grad_enabled}
 wrong-derivative:
   - {fails: "a gradient differs from finite differences, even in float64 on the CPU\nsin: relative error 2.0e-02", says: backward formula}
-layer-norm-sum:
+known-fault-of-an-op:
   - case: backward[cpu,m,bf16]
-    fails: "which is wrong on its own inputs:\naten.native_layer_norm_backward(bf16[16384, 64] strides [64, 1])\n  output 1: 2 of 64 elements are wrong"
-    target: {families: [cpu]}
-    says: float32
-fused-sgd:
-  - case: train[cpu,m,bf16]
-    fails: "wrong on its own inputs:\naten._fused_sgd_([bf16[40] strides [1]], [bf16[40] strides [1]])"
-    machine: {packages: {torch: 2.13.0}}
-    target: {families: [cpu]}
-    says: foreach=True
-half-grid-sample:
-  - {case: "forward[cpu,m,bf16]", fails: "wrong on its own inputs:\naten.grid_sampler_2d(bf16[1, 3, 64, 64])", says: float()}
+    fails: "which is wrong on its own inputs:\naten.native_layer_norm_backward(bf16[16384, 64] strides [64, 1])\nblame kernel: the call is wrong each time on cpu\nknown fault cpu-layer-norm-sum: layer_norm adds up its gradients in half precision; keep norms in float32"
+    says: keep norms in float32
 wrong-op:
   - {case: "forward[cpu,m,fp32]", fails: "first diverges in 1 (Tanh), which is wrong on its own inputs:\naten.tanh(fp32[2] strides [1])", says: aten.tanh}
 blame-transient:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from runner import Failure
-from runner.worker.verify.compare import CHUNK, compare, measure, size_of
+from runner.worker.verify.compare import CHUNK, compare, measure, measure_each, size_of
 from runner.worker.verify.exact import same_bits
 
 INF, NAN = math.inf, math.nan
@@ -66,7 +66,7 @@ def test_reading_stops_only_once_both_errors_are_enough():
     size, even, spiked = size_of(expected), expected + 0.5, expected + 0.01
     spiked[0], spiked[-1] = 2, 9
 
-    part = measure("x", even, expected, INF, size, enough=0.3)
+    part = measure_each("x", even, expected, INF, [size], enough=0.3)[0]
     assert 0.3 < part.l2 < 0.5
-    assert measure("x", even, expected, INF, size, enough=0.6).l2 == pytest.approx(0.5)
-    assert measure("x", spiked, expected, INF, size, enough=0.3).peak == 8
+    assert measure_each("x", even, expected, INF, [size], enough=0.6)[0].l2 == pytest.approx(0.5)
+    assert measure_each("x", spiked, expected, INF, [size], enough=0.3)[0].peak == 8

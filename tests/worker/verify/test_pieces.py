@@ -9,7 +9,8 @@ from runner.testing import faulty
 from runner.worker.modes import Ops
 from runner.worker.verify import op_pieces
 from runner.worker.verify.op_call import named_results
-from runner.worker.verify.op_check import TOO_LARGE, Check, Sample
+from runner.core.excuses import Cause
+from runner.worker.verify.op_check import Check, Sample
 from runner.worker.verify.op_info import info_of
 from runner.worker.verify.op_pieces import Pieces
 from runner.worker.verify.ops import OpChecker
@@ -142,7 +143,7 @@ def test_of_what_a_large_call_overwrites_only_the_sample_is_kept():
 
 def test_a_call_that_cannot_be_cut_small_enough_is_not_passed():
     check = sampled(torch.ops.aten.sum.default, torch.ones(10000), sample=Sample(100, 3, largest=1000))
-    assert (check.why_not, check.measures) == (TOO_LARGE, [])
+    assert (check.why_not.cause, check.measures) == (Cause.TOO_LARGE, [])
 
 
 @pytest.mark.parametrize(("places", "excused"), [([0, 0, 1], True), ([0, 2, 1], False)])

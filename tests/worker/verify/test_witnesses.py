@@ -46,7 +46,7 @@ def test_with_no_ops_the_limit_is_the_same_for_a_healthy_and_a_wrong_target():
 
 def test_an_output_that_rounding_swamps_is_proved_by_its_ops_or_is_inconclusive():
     values = run_check("autocast", **zoo.custom("swamped"))
-    assert "output" in values["too_loose"] and values["error"] <= values["limit"] < 0.1
+    assert "output" in values["too_loose"] and 0.1 < values["error"] <= values["limit"]  # the output's own
     with pytest.raises(Skip, match=r"inconclusive: output is .* no op was checked") as skip:
         run_check("autocast", ops="none", **zoo.custom("swamped"))
     assert skip.value.applicable

@@ -16,7 +16,8 @@ from runner.worker.models.model import Model
 from runner.worker.verify.compare import Comparison, Tolerance, defect, size_of
 from runner.worker.verify.decisions import Decisions
 from runner.worker.verify.end_to_end import Limits, judge
-from runner.worker.verify.model import doubt_in, judge_on
+from runner.worker.verify.inconclusive import doubt_in, headline_of
+from runner.worker.verify.model import judge_on
 from runner.worker.verify.passes import Pass, PassOptions, require_autocast
 from runner.worker.verify.watched import run_watched, with_decisions
 
@@ -45,7 +46,7 @@ class Series(ExitStack):
         self._made.append((call, eager.loss_scale))
         actual = outcome(self._ctx, call, self._compiler, partial(self._run, call, eager.loss_scale), essential, seen)
         comparison = self._compared(call, actual, eager, seen)
-        closest = Comparison(tuple(m for m in comparison.measures if not m.inconclusive or not m.ok))
+        closest = headline_of(comparison, actual)
         if essential or comparison.mismatches:
             self._ctx.report(error=closest.error, limit=closest.limit)
         if comparison.mismatches:

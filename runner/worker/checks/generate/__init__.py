@@ -15,9 +15,10 @@ from runner.worker.models import Model
 from runner.worker.models.pretrained_inputs import is_causal, is_transformers, pad_token
 from runner.worker.models.prompts import context_of, padded
 from runner.worker.verify import progress
-from runner.worker.verify.compare import Comparison, Measure, size_of, worst
+from runner.worker.verify.compare import Comparison, Measure, size_of
 from runner.worker.verify.end_to_end import Limits
-from runner.worker.verify.model import MAX_NAMED, Scrutiny, gap_in, wrong_ops
+from runner.worker.verify.inconclusive import gap_in, headline_of, require_digits
+from runner.worker.verify.model import MAX_NAMED, Scrutiny, wrong_ops
 from runner.worker.verify.passes import Pass, PassOptions, one_pass, require_supported
 from runner.worker.verify.watched import Watcher, same_outputs
 
@@ -41,7 +42,7 @@ def generate(
     decoding = decoding.but(way=ways[0], at_each_step=backend.synchronize)
 
     progress.stage("decoding, with each op checked")
-    watcher = Scrutiny(ops).watcher(backend, options)
+    watcher = Scrutiny(ops).watcher(ctx, options)
     watched = one_pass(backend, decoding, options, whole=lambda: watcher)
     first, speed = _timed(backend, decoding, options)
     watcher.same_bits = same_outputs(first, watched)
@@ -50,14 +51,14 @@ def generate(
     ctx.report(**speed, **_texts(model, decoding, tokens))
     if model.spread:
         ctx.report(devices=sorted(str(device) for device in watcher.devices if device.type == backend.device.type))
-    if faults := wrong_ops(ctx, model, watcher, ctx.tolerance(dtype)):
+    if faults := wrong_ops(ctx, model, watcher):
         raise Failure(faults)
 
     progress.stage("decoding each prompt alone, and without the cache")
     forced, logits = decoding.forced_to(tokens), dict(first.outputs)
     for way in ways[1:]:
         logits |= one_pass(backend, forced.but(way=way), options, whole=lambda: watcher).outputs
-    if faults := wrong_ops(ctx, model, watcher, ctx.tolerance(dtype)):
+    if faults := wrong_ops(ctx, model, watcher):
         raise Failure(faults)
 
     actual = replace(first, outputs=logits, discrete=None, buffers=None, repeats=watcher.same_bits)
@@ -160,8 +161,9 @@ def _require_right(ctx: Context, trial: Trial, watcher: Watcher) -> Comparison:
         raise fail(comparison.mismatches, trial.where(failing))
     if wrong := trial.wrong_token():
         raise Failure(wrong)
-    closest = worst(*(found for found in comparison.measures if not found.inconclusive))
+    closest = headline_of(comparison, trial.actual)
     closest = closest if closest.elements or not watcher.compared else watcher.closest
     loose = [found.name for found in comparison.measures if found.inconclusive]
     ctx.report(error=closest.error, limit=closest.limit, too_loose=loose[: 4 * MAX_NAMED])
+    require_digits(trial.plain, trial.options, trial.actual, comparison)
     return comparison

@@ -66,7 +66,7 @@ class Trial:
             measures |= {found.name: found for found in again.measures}
             if not again.ok:
                 break
-        return Comparison(tuple(measures.values()))
+        return replace(comparison, measures=tuple(measures.values()))
 
     def failing(self, comparison: Comparison) -> list[Way]:
         names = {found.name for found in comparison.mismatches}

@@ -12,8 +12,9 @@ from runner.worker.dtypes import PRECISIONS
 from runner.worker.models import Model
 from runner.worker.verify.compare import Comparison, compare
 from runner.worker.verify.exact import same_bits
-from runner.worker.verify.model import require_telling
-from runner.worker.verify.passes import PassOptions, fetched, one_pass, prepared
+from runner.worker.verify.inconclusive import require_telling
+from runner.worker.verify.passes import PassOptions, fetched, prepared
+from runner.worker.verify.watched import run_watched
 
 WARM_UPS = 2
 
@@ -52,7 +53,7 @@ def graph_replay(ctx: Context, *, model: Model, replays: int, probes: list[str],
         require_right(backend, variant, options, replayed)
     if not model.builtin:
         options = replace(options, gradients=capture == "step")
-        require_telling(backend, model, options, one_pass(backend, model, options))
+        require_telling(backend, model, options, run_watched(backend, model, options))
     return {}
 
 

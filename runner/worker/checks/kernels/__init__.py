@@ -19,6 +19,8 @@ def kernels(ctx: Context, *, family: str, dtype: str, known_faults: str, workloa
     for known in sweep.known.values():
         (ctx.warn if known_faults == "warn" else faults.append)(known)
     if any(faults):
+        if not sweep.failures:
+            ctx.report(known_fault=min(sweep.known))
         raise Failure("\n".join(filter(None, faults)))
     if not sweep.compared:
         name, reason = next(iter((sweep.unsupported | sweep.known).items()))

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from runner.core.excuses import ErrorSize
 from runner.worker.verify.compare import Measure, defect, within, worst
 
 LOG_ODDS = math.log(2e12)
@@ -56,7 +57,8 @@ def follows(distribution: Distribution, first: Tensor, second: Tensor) -> Measur
     draws, count = pair.flatten(), pair.numel()
     if outside := int((~((draws >= distribution.low) & (draws <= distribution.high))).sum()):
         bounds = f"[{distribution.low:g}, {distribution.high:g}]"
-        return defect(f"{outside:,} of {count:,} draws are outside {bounds}, or were never written")
+        wrong = defect(f"{outside:,} of {count:,} draws are outside {bounds}, or were never written")
+        return replace(wrong, size=ErrorSize(garbage=outside / count, error=0))
     scores = (pair - distribution.mean) / distribution.deviation
 
     def moment(what: str, terms: Tensor, expected: float, variance: float) -> Measure:

@@ -7,19 +7,17 @@ import torch
 from torch import Tensor
 
 from runner.accelerators.arithmetic import IEEE, Arithmetic
+from runner.core.excuses import ErrorSize
 from runner.worker.checks.kernels.call import Call
-from runner.worker.checks.kernels.known import ErrorSize
 from runner.worker.checks.kernels.layouts import stored
 from runner.worker.checks.kernels.table import Op, Operand, Sample
 from runner.worker.checks.kernels.values import Source
 from runner.worker.modes import Ops
-from runner.worker.verify.compare import Measure, defect
+from runner.worker.verify.compare import GARBAGE, Measure, defect
 from runner.worker.verify.definitions import by_definition
 from runner.worker.verify.exact import differing, same_bits, unequal
 from runner.worker.verify.op_limits import measure_exactly, measure_op
 from runner.worker.verify.op_reference import DRAWS, FEW, Kind, OpReference, Results, Sensitivity, finite
-
-GARBAGE = 10  # an element that is off by so many times the largest has nothing to do with its right value
 
 
 class Reference(OpReference):
@@ -83,7 +81,7 @@ class Reference(OpReference):
             return defect("there should be no such result")
         expected, wanted = self.results[name], self._due(name)
         if actual.dtype != wanted and actual.shape == expected.shape:
-            return defect(f"dtype {actual.dtype}, expected {wanted}")
+            return defect(f"dtype {actual.dtype}, expected {wanted}", "dtype")
         if name.startswith("operand") and name not in self.written:
             return measure_exactly(actual, expected, "was only to be read, but ")
         earlier = self._judged.get(name)

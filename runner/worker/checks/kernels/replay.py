@@ -2,21 +2,24 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from runner.core.blame import Blame
 from runner.core.contract import Context, Failure, Skip, Values
+from runner.core.excuses import Cause, WhyNot
 from runner.core.trusted import trusted
 from runner.core.workload import Record, read_calls
-from runner.machine.diagnose import known_fault_of_op
 from runner.worker.backends.refusal import is_out_of_memory, is_refusal
 from runner.worker.dtypes import PRECISIONS, dtype_name
-from runner.worker.verify.compare import within, worst
+from runner.worker.verify.compare import Excused, within, worst
 from runner.worker.verify.definitions import NoReference
+from runner.worker.verify.excuses import Excuse, report_excused
+from runner.worker.verify.known import known_excuses, known_fault_in, platform_of
+from runner.worker.verify.op_call import Mismatch
 from runner.worker.verify.op_check import Check, Sample
 from runner.worker.verify.op_record import arguments_of, drawn, info_for, split, tensor_records, with_saved
 from runner.worker.verify.op_source import Source
@@ -28,30 +31,20 @@ HOST = torch.device("cpu")
 
 
 def replay(ctx: Context, path: str, known_faults: str) -> Values:
-    calls, run = read_calls(path), Replay(ctx)
+    calls, run = read_calls(path), Replay(ctx, excuse_known_faults=known_faults == "warn")
     for number, call in enumerate(calls):
         ctx.progress(call["op"])  # names the op if it crashes or hangs
         run.one(call, ctx.seed + 2**10 * number)
     unsupported = {op: f"{len(reasons)} of {run.tried[op]} calls: {reasons[0]}" for op, reasons in run.refused.items()}
     ctx.report(ops=len(run.compared), samples=run.compared.total(), unsupported=unsupported)
     ctx.report(error=run.closest.error, limit=run.closest.limit)
-    faults, known = [], []
-    for fault in run.faults:
-        told = "\n".join(
-            ["an op is wrong on its own inputs:", *fault.lines(), *map(str, filter(None, [fault.verdict]))]
-        )
-        everywhere = fault.verdict and fault.verdict.blame is Blame.KERNEL
-        if everywhere and (found := known_fault_of_op(told, ctx.backend.family, ctx.machine)):
-            known.append(found.rule)
-            if known_faults == "warn":
-                ctx.warn(f"known fault {found.rule}: {found.cause}; {found.fix}\n  {fault.call}")
-                continue
-        faults.append((fault, told))
-    ctx.report(known_faults=known)
-    if faults:
-        (first, told), others = faults[0], ", ".join(fault.op for fault, _ in faults[1:])
+    report_excused(ctx, run.excused)
+    ctx.report(known_faults=sorted({why.name for _, why in run.excused if why.cause is Cause.KNOWN_FAULT}))
+    if run.faults:
+        first, others = run.faults[0], ", ".join(fault.op for fault in run.faults[1:])
         ctx.report(op=first.op, **({"blame": first.verdict.blame.value} if first.verdict else {}))
-        raise Failure(told + f"\nalso wrong: {others}" * bool(others))
+        notes = first.verdict, known_fault_in(ctx, run.faults), others and f"also wrong: {others}"
+        raise Failure("\n".join(["an op is wrong on its own inputs:", *first.lines(), *map(str, filter(None, notes))]))
     if not run.compared:
         raise Skip(f"none of the workload's {len(calls)} calls could be checked on {ctx.backend.device}")
     if unsupported:
@@ -64,8 +57,9 @@ def replay(ctx: Context, path: str, known_faults: str) -> Values:
 
 
 class Replay:
-    def __init__(self, ctx: Context) -> None:
-        self._backend = ctx.backend
+    def __init__(self, ctx: Context, excuse_known_faults: bool) -> None:
+        self._backend, self._excuse_known_faults = ctx.backend, excuse_known_faults
+        self.excused: dict[tuple[str, WhyNot], Excused] = {}  # the first of each op and reason
         self.tried, self.compared = Counter[str](), Counter[str]()
         self.refused: dict[str, list[str]] = {}
         self.faults: list[OpFault] = []
@@ -98,7 +92,7 @@ class Replay:
                 self._by_name(info.name, arguments, arithmetic)
                 return
             args, kwargs = split(info, with_saved(info, arguments))
-            check = Check(info, args, kwargs, device, arithmetic, SAMPLE)
+            check = Check(info, args, kwargs, device, arithmetic, SAMPLE, self._excuses)
             returned = info.op(*args, **kwargs)
         except (RuntimeError, TypeError) as error:
             halves = {name for name in ("bf16", "fp16") if name in map(_dtype, tensor_records(call))}
@@ -107,11 +101,16 @@ class Replay:
                 raise NoReference(str(error)) from None
             raise
         check.judge(returned)
-        if check.why_not:
-            raise NoReference(check.why_not)
+        for excused in check.excused:
+            self.excused.setdefault((op, excused.why), excused)
+        if check.why_not and check.why_not.cause is not Cause.KNOWN_FAULT:
+            raise NoReference(str(check.why_not))
         self.faults += [OpFault.of(check, Source())] if check.wrong else []
         self.compared[op] += 1
         self.closest = worst(self.closest, *check.measures)
+
+    def _excuses(self, mismatch: Mismatch) -> Iterable[Excuse]:
+        return known_excuses(platform_of(self._backend), mismatch.finding) if self._excuse_known_faults else ()
 
     def _by_name(self, name: str, arguments: dict[str, Any], arithmetic: Any) -> None:
         """Let torch choose this device's own kernel for what another device's did."""
@@ -124,6 +123,7 @@ class Replay:
                 result.backward(next(value for key, value in arguments.items() if key.startswith("grad_out")))
         self.faults += checker.faults
         self.compared += checker.compared
+        self.excused = checker.excused | self.excused
         self.closest = worst(self.closest, checker.closest)
 
     def _arithmetic(self, call: Record) -> Any:

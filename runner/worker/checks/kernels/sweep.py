@@ -4,17 +4,21 @@ import itertools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
+from runner.core.excuses import Finding
 from runner.core.trusted import trusted
+from runner.machine.known_faults import objections
 from runner.worker.backends import Backend
 from runner.worker.backends.refusal import is_refusal
-from runner.worker.checks.kernels.known import Finding, Platform, resembling
 from runner.worker.checks.kernels.layouts import EXPANDED
 from runner.worker.checks.kernels.reference import Reference
 from runner.worker.checks.kernels.table import Op, Sample
 from runner.worker.checks.kernels.trial import Trial
 from runner.worker.dtypes import Precision
-from runner.worker.verify.compare import within, worst
+from runner.worker.verify.compare import Measure, defect, within, worst
+from runner.worker.verify.excuses import apply_excuses
+from runner.worker.verify.known import known_excuses, platform_of
 from runner.worker.verify.passes import PassOptions, arithmetic_of
 
 BATCH = 32  # trials in one graph, on a device that compiles each
@@ -46,7 +50,7 @@ def variants(op: Op, sparing: bool, half: bool = False) -> Iterator[tuple[Sample
 class Sweep:
     def __init__(self, backend: Backend, precision: Precision, seed: int) -> None:
         self._backend, self._precision, self._seed = backend, precision, seed
-        self._platform = Platform.of(backend)
+        self._platform = platform_of(backend)
         self.compared: Counter[str] = Counter()  # trials, by op
         self.closest = within("nothing", 0, 0)
         self.failures: dict[str, str] = {}  # the first of each op
@@ -125,20 +129,21 @@ class Sweep:
         if is_refusal(error, bool(self._backend.native(self._precision.name))):
             self._refused.setdefault(what, []).append(str(error).strip().partition("\n")[0][:MAX_REASON])
             self.lacking |= set() if trial.op.optional else {what}
-        elif not self._is_known(_raised(trial, error)):
+        elif not self._is_known(*self._raised(trial, error)):
             raise self._broken(trial, error) from error
 
     def _broken(self, trial: Trial, error: Exception) -> RuntimeError:
-        finding = _raised(trial, error)
-        return RuntimeError("\n".join([self.verdict(), str(finding), *self._near_misses(finding)]).strip())
+        finding, wrong = self._raised(trial, error)
+        return RuntimeError("\n".join([self.verdict(), f"{trial}: {wrong}", *self._near_misses(finding)]).strip())
 
     def _record(self, trial: Trial) -> None:
         self.compared[trial.op.name] += 1
         wrong = []
         for name, measure in trial.measures().items():
             if not measure.ok:
-                finding = Finding(str(trial), name, str(measure), trial.size_of_error(name))
-                if self._is_known(finding):
+                size = measure.size or trial.size_of_error(name)
+                finding = Finding(str(trial), self._precision.name, name, size, flaw=measure.flaw)
+                if self._is_known(finding, replace(measure, name=name, size=size)):
                     continue
                 wrong += [f"  {name}: {measure}", *self._near_misses(finding)]
             self.closest = worst(self.closest, measure)
@@ -147,17 +152,17 @@ class Sweep:
         if trial.backward_error:
             self._unverified(trial, f"{trial.op.name} backward", trial.backward_error)
 
-    def _is_known(self, finding: Finding) -> bool:
-        alike = resembling(self._platform, self._precision.name, finding)
-        if fault := next((fault for fault, objection in alike if not objection), None):
-            self.known.setdefault(fault.name, f"known fault {fault.name}: {fault.explanation}\n  {finding}")
-            self.excused.append((fault.name, finding))
-        return fault is not None
+    def _is_known(self, finding: Finding, wrong: Measure) -> bool:
+        rest = apply_excuses(wrong, known_excuses(self._platform, finding))
+        for excused in rest.excused:
+            self.known.setdefault(excused.why.name, f"{excused.why}\n  {finding.call}: {excused.mismatch}")
+            self.excused.append((excused.why.name, finding))
+        return rest.ok
 
     def _near_misses(self, finding: Finding) -> list[str]:
-        alike = resembling(self._platform, self._precision.name, finding)
+        alike = objections(self._platform, finding)
         return [f"    it is like the known fault {fault.name}, but {objection}" for fault, objection in alike][:1]
 
-
-def _raised(trial: Trial, error: Exception) -> Finding:
-    return Finding(str(trial), "", f"raised {type(error).__name__}: {error}")
+    def _raised(self, trial: Trial, error: Exception) -> tuple[Finding, Measure]:
+        finding = Finding(str(trial), self._precision.name, raised=str(error))
+        return finding, defect(f"raised {type(error).__name__}: {error}")

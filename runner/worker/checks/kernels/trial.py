@@ -6,11 +6,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from runner.core.excuses import ErrorSize
 from runner.core.trusted import trusted
 from runner.worker.backends import Backend
 from runner.worker.checks.kernels.call import Call
 from runner.worker.checks.kernels.distributions import follows
-from runner.worker.checks.kernels.known import ErrorSize
 from runner.worker.checks.kernels.layouts import Placed, place, place_expanded
 from runner.worker.checks.kernels.reference import Reference
 from runner.worker.verify.compare import Measure, defect

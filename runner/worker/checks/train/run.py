@@ -42,7 +42,7 @@ class Run:
         put_back(trainer, start)  # the reference starts from weights that no pass has written
         rewind = trainer.keep_state()
         self.ctx.report(initial_loss=initial, learning_rate=trainer.rate)
-        watcher = self.scrutiny.watcher(self.ctx.backend, self.options)
+        watcher = self.scrutiny.watcher(self.ctx, self.options)
         with self._checking_update(start, "first"):
             self._first_step(watcher)
         for number in range(1, total):
@@ -55,7 +55,7 @@ class Run:
                 watcher if watcher.compared and (number == 1 or self.scrutiny.ops == "all") else nullcontext(),
             ):
                 self._later_step(number % steps)
-        if faults := wrong_ops(self.ctx, self.model, watcher, self.ctx.tolerance(self.options.precision.name)):
+        if faults := wrong_ops(self.ctx, self.model, watcher):
             raise Failure(f"a later step differs from float64 on the CPU:\n{faults}")
         idle, final = unmoved(trainer, start), trainer.evaluate(steps)
         if initial <= final < math.inf:  # the model's state, such as a queue, may have moved it more than the weights
@@ -95,7 +95,6 @@ class Run:
             )
         except Failure as mismatch:
             raise Failure(f"the first step differs from float64 on the CPU:\n{mismatch}") from None
-        watcher.faults.clear()  # any that are left were within the suite's tolerance, and have been told
         if missing := missing_gradients(self.ctx, self.model, actual, self.unused):
             raise Failure(missing)
         lowered = self.ctx.backend.autocast_dtypes(self.model.held, precision.dtype)

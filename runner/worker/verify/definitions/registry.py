@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from runner.core.excuses import Cause, WhyNot
 from runner.worker.compat import schema_of, tree_leaves
 
 Definition = Callable[[tuple[Any, ...], dict[str, Any], str], Any]
@@ -36,6 +37,10 @@ NO_EFFECT = {"half_to_float", "input_dtype", "out_dtype", "dtype", "output_mask"
 
 class NoReference(Exception):
     """This call has no value to compare. The text tells the user why."""
+
+    def __init__(self, words: str = "", cause: Cause = Cause.NO_REFERENCE) -> None:
+        self.why_not = WhyNot(cause, words)
+        super().__init__(str(self.why_not))
 
 
 def define(names: str, unused: str = "", any_tensor: bool = False) -> Callable[[Function], Function]:

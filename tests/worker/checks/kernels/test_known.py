@@ -10,16 +10,18 @@ import torch
 from packaging.specifiers import SpecifierSet
 from torch.nn import functional
 
+from runner.core.excuses import ErrorSize, Finding
 from runner.core.trusted import is_trusted
+from runner.machine.known_faults import Platform, known_faults, objections
 from runner.worker.backends.cpu import Cpu
 from runner.worker.backends.cuda import Cuda
 from runner.worker.backends.mps import Mps
 from runner.worker.backends.rocm import Rocm
 from runner.worker.checks.kernels.families import FAMILIES, table
-from runner.worker.checks.kernels.known import ErrorSize, Finding, Platform, known_faults, resembling
 from runner.worker.checks.kernels.sweep import Sweep, variants
 from runner.worker.dtypes import PRECISIONS
 from runner.worker.modes import Ops
+from runner.worker.verify.known import platform_of
 from tests.support import ROOT
 from tests.worker.checks.kernels.planted import ops_named, poison, replacing, spoiling, swept
 
@@ -36,9 +38,13 @@ def test_a_row_is_bounded_and_each_of_its_symptoms_has_a_sample(fault):
     assert fault.hardware and set(fault.hardware) <= {"cpu", "cuda", "rocm", "xpu", "mps", "xla", "tpu", "accelerator"}
     assert fault.versions and all({">=", "<"} == {s.operator for s in SpecifierSet(v)} for v in fault.versions.values())
     for symptom in fault.symptoms:
-        assert bool(symptom.says) != bool(symptom.error)
-        assert all(dtype in DTYPES and 0 < error < 20 for dtype, error in symptom.error.items())
-        if not ("grouped_mm" in symptom.call and not hasattr(functional, "grouped_mm")):
+        assert sum(map(bool, (symptom.raises, symptom.flaw, symptom.error))) == 1
+        assert all(dtype in DTYPES and 0 < error + symptom.garbage < 20 for dtype, error in symptom.error.items())
+        if symptom.call.startswith("aten"):
+            assert any(
+                re.match(symptom.call, name.replace("::", ".")) for name in torch._C._dispatch_get_all_op_names()
+            )
+        elif not ("grouped_mm" in symptom.call and not hasattr(functional, "grouped_mm")):
             assert any(re.match(symptom.call, call) for call in every_call()), symptom.call
 
 
@@ -62,8 +68,8 @@ XLA_CPU, XLA_TPU = platform("xla", "XLA CPU", "2.9.0", "2.9.0"), platform("tpu",
 
 
 def excuse(where, dtype, call, result, error=0.0, garbage=0.0):
-    finding = Finding(call, result, "9 of 80 elements are wrong", ErrorSize(garbage, error))
-    return next((fault.name for fault, objection in resembling(where, dtype, finding) if not objection), None)
+    finding = Finding(call, dtype, result, ErrorSize(garbage, error))
+    return next((fault.name for fault, objection in objections(where, finding) if not objection), None)
 
 
 def test_a_fault_explains_only_its_own_hardware_dtype_result_and_size_of_error():
@@ -99,25 +105,26 @@ def test_a_fault_of_the_cpu_runtime_of_xla_is_not_excused_on_a_tpu():
 def test_a_tpu_under_torch_xla_is_told_of_the_fault_that_its_error_resembles():
     call, result = "elu([33, 65]), contiguous, unit values", "gradient of operand 0"
 
-    def objections(where):
-        return [why for _, why in resembling(where, "fp32", Finding(call, result, "", ErrorSize(0, 0.3)))]
+    def told(where):
+        return [why for _, why in objections(where, Finding(call, "fp32", result, ErrorSize(0, 0.3)))]
 
-    assert objections(XLA_CPU) == [""]
-    assert objections(XLA_TPU)[0].startswith("that has not been measured on TPU v5e (the gradient of elu is wrong")
-    assert objections(platform("tpu", "TPU v5e")) == []
+    assert told(XLA_CPU) == [""]
+    assert told(XLA_TPU)[0].startswith("that has not been measured on TPU v5e (the gradient of elu is wrong")
+    assert told(platform("tpu", "TPU v5e")) == []
     assert excuse(replace(XLA_CPU, versions={"torch": "2.12.0", "torch-xla": "2.12.0"}), "fp32", call, result) is None
 
 
-def test_a_symptom_without_a_size_may_hold_for_some_dtypes_only():
-    finding = Finding("exponential_([65537])", "output", "3 of 131,074 draws are outside [0, 25]")
-    assert [len(list(resembling(XLA_CPU, dtype, finding))) for dtype in DTYPES] == [0, 1, 1]
+def test_a_few_draws_out_of_range_are_explained_in_some_dtypes_only():
+    draws = "exponential_([65537])", "output"
+    assert [bool(excuse(XLA_CPU, dtype, *draws, garbage=3 / 131_074)) for dtype in DTYPES] == [False, True, True]
+    assert excuse(XLA_CPU, "bf16", *draws, garbage=0.1) is None
 
 
 def test_a_backend_inherits_no_faults_from_the_other_names_that_it_answers_to():
     class Amd(Cpu):
         family, families = Rocm.family, Rocm.families
 
-    assert Platform.of(Amd()).hardware == {"rocm", "accelerator"}
+    assert platform_of(Amd()).hardware == {"rocm", "accelerator"}
 
 
 def wide_pool(change):

@@ -15,6 +15,8 @@ faults:
   symptoms:
     - {call: 'sgd\[fused\]', result: operand 0, error: {bf16: 1, fp16: 1}}
     - {call: 'sgd\[fused\]', result: operand 2, error: {bf16: 2, fp16: 2}, garbage: 0.06}
+    - {call: &fused-sgd aten\._fused_sgd, result: 'self\[\d+\]', error: {bf16: 1, fp16: 1}}
+    - {call: *fused-sgd, result: 'momentum_buffer_list\[\d+\]', error: {bf16: 2, fp16: 2}, garbage: 0.06}
 
 - name: cpu-layer-norm-sum
   explanation: layer_norm adds up its weight and bias gradients row by row in half precision; keep norms in float32
@@ -23,6 +25,9 @@ faults:
   symptoms:
     - {call: 'layer_norm\(\[32769, 8\]', result: 'gradient of operand [12]', error: {bf16: 0.7, fp16: 0.1}}
     - {call: 'layer_norm\(\[2, 33, 65\]', result: 'gradient of operand [12]', error: {bf16: 0.03, fp16: 0.004}}
+    - {call: &layer-norm aten\.native_layer_norm_backward$, result: &sums 'output [12]', terms: [32, 256], error: {bf16: 0.1, fp16: 0.015}}
+    - {call: *layer-norm, result: *sums, terms: [257, 1024], error: {bf16: 0.6, fp16: 0.08}}
+    - {call: *layer-norm, result: *sums, terms: [1025, .inf], error: {bf16: 1, fp16: 1}}
 
 - name: cpu-batch-norm-count
   explanation: >-
@@ -55,7 +60,8 @@ faults:
   symptoms:
     - call: &by-frequency 'embedding_bag\(.*scale_grad_by_freq=True'
       result: gradient of operand 1
-      error: {fp32: 3, bf16: 3, fp16: 3}
+      error: &frequencies {fp32: 3, bf16: 3, fp16: 3}
+    - {call: aten\._embedding_bag_backward$, result: output, flag: scale_grad_by_freq, error: *frequencies}
 
 - name: cpu-adaptive-pool-sum
   explanation: adaptive_avg_pool3d adds up each window in half precision; call float() before pooling a large one
@@ -63,6 +69,9 @@ faults:
   versions: *torch
   symptoms:
     - {call: 'adaptive_avg_pool3d\(\[1, 2, 32, 16, 16\]', result: output, error: {bf16: 0.9, fp16: 0.03}}
+    - {call: &pool aten\._adaptive_avg_pool3d$, result: output, terms: [32, 256], error: {bf16: 0.1, fp16: 0.015}}
+    - {call: *pool, result: output, terms: [257, 4096], error: {bf16: 1, fp16: 0.5}}
+    - {call: *pool, result: output, terms: [4097, .inf], error: {bf16: 1, fp16: 1}}
 
 - name: conv-batch-sum
   explanation: >-
@@ -78,7 +87,7 @@ faults:
   hardware: [cpu, cuda, rocm]
   versions: *torch
   symptoms:
-    - {call: 'nll_loss\(', says: grad_input must be contiguous}
+    - {call: 'nll_loss\(', raises: grad_input must be contiguous}
 
 - name: grid-sample-coordinates
   explanation: grid_sample works out its coordinates in half precision; call float() on the image and the grid
@@ -86,13 +95,18 @@ faults:
   versions: *torch
   symptoms:
     - {call: 'grid_sample\(.* fraction,', result: output|gradient of operand 0, error: {bf16: 0.12, fp16: 0.015}}
+    # A coordinate that is rounded into the next pixel reads another value, or takes another slope.
+    - {call: &sampler aten\.grid_sampler_\dd, result: &samples 'output( [01])?', terms: [0, 16], error: {bf16: 0.5, fp16: 0.3}}
+    - {call: *sampler, result: *samples, terms: [17, 64], error: {bf16: 0.9, fp16: 0.5}}
+    - {call: *sampler, result: *samples, terms: [65, 128], error: {bf16: 1.5, fp16: 0.7}}
+    - {call: *sampler, result: *samples, terms: [129, .inf], error: {bf16: 4, fp16: 4}, garbage: 0.15}
 
 - name: grouped-mm-layout
   explanation: the backward pass of grouped_mm raises on the gradient of a sum; call contiguous() on it in a hook
   hardware: [cpu, accelerator]
   versions: *torch
   symptoms:
-    - {call: 'grouped_mm\(.*expanded gradient', says: Invalid strides/sizes}
+    - {call: 'grouped_mm\(.*expanded gradient', raises: Invalid strides/sizes}
 
 - name: half-group-sums
   explanation: >-
@@ -102,6 +116,7 @@ faults:
   versions: *torch
   symptoms:
     - {call: '(index|scatter)_reduce\(\[4, 4\]', result: output, error: {bf16: 0.6, fp16: 0.01}}
+    - {call: aten\.(index|scatter)_reduce, result: output|self, terms: [257, .inf], error: {bf16: 1, fp16: 1}}
 
 - name: cosine-loss-underflow
   explanation: the gradient of a mean cosine_embedding_loss underflows in fp16 on its way; scale the loss, or use bf16
@@ -166,9 +181,9 @@ faults:
     torch.mps.synchronize(), or pass non_blocking=False
   hardware: [mps]
   versions: *torch
-  symptoms:  # it delivers whatever took the source's place, so its error has no size
-    - {call: 'to\[device\]\(.*non_blocking=True, pinned=False', result: output, says: elements differ}
-    - {call: 'copy_\[from host\]\(.*non_blocking=True', result: operand 1, says: elements differ}
+  symptoms:  # it delivers whatever took the source's place
+    - {call: 'to\[device\]\(.*non_blocking=True, pinned=False', result: output, error: &replaced {fp32: 2, bf16: 2, fp16: 2}, garbage: 1}
+    - {call: 'copy_\[from host\]\(.*non_blocking=True', result: operand 1, error: *replaced, garbage: 1}
 
 - name: mps-bag-frequency
   explanation: embedding_bag ignores scale_grad_by_freq on MPS; use an embedding and a sum
@@ -219,49 +234,49 @@ faults:
   explanation: the backward pass of batch_norm raises in eval mode; write it as a scale and a shift
   <<: *xla-cpu
   symptoms:
-    - {call: 'batch_norm\(.*training=False', says: size of mean should be compatible}
+    - {call: 'batch_norm\(.*training=False', raises: size of mean should be compatible}
 
 - name: xla-pool-dilation
   explanation: the backward pass of a dilated max pool raises
   <<: *xla-cpu
   symptoms:
-    - {call: 'max_pool\dd\(.*dilation=2', says: Source shape does not match}
+    - {call: 'max_pool\dd\(.*dilation=2', raises: Source shape does not match}
 
 - name: xla-cummax-values
   explanation: a graph that uses the values of cummax and not its indices may fail to compile
   <<: *xla-cpu
   symptoms:
-    - {call: 'cummax\(\[33, 9\]', says: "RET_CHECK failure.*when replacing 'reduce-window"}
+    - {call: 'cummax\(\[33, 9\]', raises: "RET_CHECK failure.*when replacing 'reduce-window"}
 
 - name: xla-amax-all
   explanation: amax and amin without dim reduce nothing; use max and min
   <<: *xla-cpu
   symptoms:
-    - {call: 'am(ax|in)\(\[33, 65\]\)', result: output, says: '^shape \[33, 65\]'}
+    - {call: 'am(ax|in)\(\[33, 65\]\)', result: output, flaw: shape}
 
 - name: xla-bool-count
   explanation: count_nonzero and cumsum of a bool tensor return bool; call long() on it first
   <<: *xla-cpu
   symptoms:
-    - {call: '(count_nonzero|cumsum\[bool\])\(', result: output, says: ^dtype torch.bool}
+    - {call: '(count_nonzero|cumsum\[bool\])\(', result: output, flaw: dtype}
 
 - name: xla-baddbmm-beta
   explanation: baddbmm with beta=0 lets NaN in its input through; pass zeros, not torch.empty
   <<: *xla-cpu
   symptoms:
-    - {call: 'baddbmm\(\[[\d, ]*\] nan', result: output, says: are wrongly NaN}
+    - {call: 'baddbmm\(\[[\d, ]*\] nan', result: output, error: {fp32: 0.0001, bf16: 0.01, fp16: 0.002}, garbage: 1}
 
 - name: xla-fused-adamw
   explanation: a fused AdamW step fails an internal assertion; leave `fused` unset
   <<: *xla-cpu
   symptoms:
-    - {call: 'adamw\[fused\]', says: INTERNAL ASSERT}
+    - {call: 'adamw\[fused\]', raises: INTERNAL ASSERT}
 
 - name: xla-exponential
   explanation: exponential_ in half precision now and then draws infinity; draw in float32
   <<: *xla-cpu
   symptoms:
-    - {call: 'exponential_\(', result: output, says: '^\d{1,3} of .* draws are outside', dtypes: [bf16, fp16]}
+    - {call: 'exponential_\(', result: output, error: {bf16: 0, fp16: 0}, garbage: 0.008}
 
 - name: xla-resize-scale
   explanation: >-

@@ -1,0 +1,71 @@
+"""Why a result has no verdict, or why a mismatch is no fault, as data. Verdicts are made from these, not from text."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Cause(Enum):
+    # Nothing could be compared.
+    RANDOM = "its result is random"
+    NO_REFERENCE = "there is no reference for it"
+    TOO_LARGE = "it is too large to redo on the host, and cannot be cut"
+    ILL_CONDITIONED = "rounding alone can move its result by a tenth on these inputs"
+
+    # A mismatch was measured, and something other than a fault of the machine explains it.
+    NOT_FINITE_INPUT = "it was given a NaN or an infinity"
+    UNDEFINED = "its result is undefined for these inputs"
+    OUT_OF_RANGE = "its inputs are so large or so small that float32 overflows or underflows inside it"
+    FAST_CONVOLUTION = "a Winograd or FFT convolution spreads the rounding error of a huge value over its image"
+    FAST_MATH = "a switch for speed lowers its precision"
+    CONCURRENT_WRITE = "another thread or process may write its tensors while it runs"
+    KNOWN_FAULT = "it is a known fault of torch"
+    TOLERANCE = "it is further off than rounding explains, though within `tolerance`"
+
+    @property
+    def warns(self) -> bool:
+        """Whether an excuse for this cause is also a warning. The others follow from the job's own values."""
+        return self in (Cause.KNOWN_FAULT, Cause.TOLERANCE)
+
+
+@dataclass(frozen=True)
+class WhyNot:
+    """A cause, with more exact words than its own where there are any."""
+
+    cause: Cause
+    words: str = ""
+    name: str = ""  # of a known fault
+
+    def __str__(self) -> str:
+        return self.words or self.cause.value
+
+
+@dataclass(frozen=True)
+class ErrorSize:
+    """How wrong a result is, whatever its limit."""
+
+    garbage: float  # the share of its elements that are wrongly NaN or infinite, or far larger than any should be
+    error: float  # the relative L2 error of the others
+    peak: float = math.inf  # their largest error over the largest right value; as a bound, infinite unless it is given
+
+    def covers(self, other: "ErrorSize") -> bool:
+        return other.garbage <= self.garbage and other.error <= self.error and other.peak <= self.peak
+
+    def __str__(self) -> str:
+        garbage = f" and {self.garbage:.1%} garbage" if self.garbage else ""
+        return f"a relative error of {self.error:.2g}{garbage}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong with one call, in the terms by which known faults are recorded."""
+
+    call: str  # a sample of the sweep, or the name of an ATen op
+    dtype: str
+    result: str = ""  # its name; empty if the call raised
+    size: ErrorSize | None = None  # None for an exception, and for a wrong shape or dtype
+    raised: str = ""  # the library's own words
+    flaw: str = ""  # `shape` or `dtype`, if that is what is wrong
+    terms: int = 0  # of an ATen op: the most values that go into one element, or the side of a sampled image
+    flags: Sequence[str] = ()  # of an ATen op: the arguments that are true

@@ -1,0 +1,91 @@
+"""Finding a tensor's outliers, so that they cannot set the limits of its other elements.
+
+Errors are judged relative to the size of a tensor. One mask of -1e9, or one huge channel, makes that size so large that
+every other element could be anything. So the elements under the outliers are judged again by themselves, and again if
+they have outliers of their own. This module says where to cut, from a histogram of the values' binary exponents.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+EXPONENTS = 2048  # that a float64 can have. The first stands for zero, and the last for infinity and NaN.
+# A tensor has outliers if its RMS is this many times the RMS of its small elements (those under half its RMS).
+# For normally distributed values the ratio is about 3.5.
+GAP = 8
+HANDFUL = 16  # so few elements may all be small by chance, and need a gap of GAP**3
+MASK = 2.0**13  # a value of this size among smaller ones is taken for a mask
+MOST_GAPS = 4  # such as a mask, then a huge token, then a huge channel
+# Outliers that leave no such gap show against the median. For normal values the RMS is 1.5 medians, and the peak 8.
+RMS_IN_MEDIANS, PEAK_IN_MEDIANS, CUT_IN_MEDIANS = 4, 64, 4
+
+
+@dataclass(frozen=True)
+class Bin:
+    """The elements whose magnitude is at least half of `top`, and under it."""
+
+    top: float
+    count: int
+
+    @property
+    def rms(self) -> float:
+        return self.top / math.sqrt(2)
+
+
+def exponent_counts(values: Tensor) -> Tensor:
+    """How many of these float64 values have each exponent. The counts of a tensor's chunks can be added up."""
+    exponents = values.reshape(-1).view(torch.int64).bitwise_right_shift(52).bitwise_and_(EXPONENTS - 1)
+    return torch.bincount(exponents, minlength=EXPONENTS)
+
+
+def bins_of(counts: Tensor) -> list[Bin]:
+    """The bins that hold a finite value other than zero, from the smallest up."""
+    used = counts[:-2].nonzero().flatten()
+    pairs = zip(used.tolist(), counts[used].tolist(), strict=True)
+    return [Bin(math.ldexp(1, exponent - 1022), count) for exponent, count in pairs if exponent]
+
+
+def without_outliers(bins: list[Bin]) -> Iterator[list[Bin]]:
+    """Yields the bins that are left each time that the largest outliers are taken away."""
+    for _ in range(MOST_GAPS):
+        if not (small := _under_a_gap(bins)):
+            break
+        yield (bins := small)
+    if count_of(bins) > 2 * HANDFUL:
+        median = median_of(bins)
+        if rms_of(bins) > RMS_IN_MEDIANS * median or bins[-1].rms > PEAK_IN_MEDIANS * median:
+            yield [each for each in bins if each.rms < CUT_IN_MEDIANS * median]
+
+
+def _under_a_gap(bins: list[Bin]) -> list[Bin]:
+    rms = rms_of(bins)
+    small = [each for each in bins if each.rms < rms / 2]
+    if rms > rms_of(small) * (GAP if count_of(small) > HANDFUL else GAP**3):
+        return small
+    # Outliers of many sizes leave no gap under the RMS, but one further down, between two neighbouring bins.
+    for cut in range(len(bins) - 1, 0, -1):
+        ratio = bins[cut].top / bins[cut - 1].top
+        if ratio > (GAP if count_of(bins[:cut]) > HANDFUL else MASK):
+            return bins[:cut]
+    return []
+
+
+def count_of(bins: list[Bin]) -> int:
+    return sum(each.count for each in bins)
+
+
+def rms_of(bins: list[Bin]) -> float:
+    return math.hypot(*(each.rms * math.sqrt(each.count) for each in bins)) / math.sqrt(count_of(bins) or 1)
+
+
+def median_of(bins: list[Bin]) -> float:
+    """Interpolated within its bin."""
+    above = count_of(bins) / 2
+    for each in reversed(bins):
+        if above <= each.count:
+            return each.top * 0.5 ** (above / each.count)
+        above -= each.count
+    return 0.0
