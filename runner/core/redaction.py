@@ -2,17 +2,21 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
 from enum import Enum
+from itertools import pairwise
 from typing import Any, TypeVar
 
 from runner.core import secrets
-from runner.core.secrets import CREDENTIAL, MIN_LENGTH, MIN_SHORT
+from runner.core.secrets import CREDENTIAL, MIN_LENGTH
 
 PLACEHOLDER = "[redacted]"
 CUT = re.compile(r"\s?\[\.\.\.(?: [\d,]+ bytes left out \.\.\.)?\]\s?|\.\.\.|…")  # where a text has lost a part
 ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)")
+MIN_SHORT = 4  # a secret that was cut short is recognised by this many characters of its start or its end
 LONG_WORD = 16  # a piece of a secret that reads as a plain word is hidden only from this length
 ASSIGNMENT = re.compile(r"([\w.-]+)[=:](.+)", re.DOTALL)
 # Secrets that nobody has declared, known by their place. Each has a mark without which it need not be searched for.
@@ -22,8 +26,14 @@ PLACES = {
         rf"|{secrets.UNESCAPED}|[^/:@\s]*:(?!\d+\b)([^/@\s]+?)\s?\[?\.\.\.)"
     ),
     "...]": re.compile(r"\.\.\.\]\n([^/@\s]+)@"),
+    "Bearer ": re.compile(r"Bearer ([\w.~+/=-]{16,})"),
 }
 SET = re.compile(r"--set[ =]'?([\w.-]+)=([^\s&'\"\\]+)")  # in a command line
+# A value after a credential's name, as in a quoted line of code: `TOKEN=abc`, `token = "abc"` or `"token": "abc"`.
+NAMED = rf"""(?i){secrets.CREDENTIAL_ENDING}(?:["'\]]* ?[=:] ?["']([^"'\n$]+)["']|=(?![$<{{])([^\s&'"`\\]+))"""
+NAMED_SIGN = re.compile(r"""(?:token|secret|pass(?:word|wd|phrase)|key|credentials?|authorization)[\d_"'\] ]*[=:]""")
+# These fields of a result hold only words of our own. Code reads them, so they stay even if a password is `cpu`.
+OWN_FIELDS = {"check", "target", "device", "rank", "trouble", "rule", "started"}
 
 Record = TypeVar("Record")
 Span = tuple[int, int]
@@ -53,10 +63,18 @@ class Redactor:
             self._add(secret)
 
     def learn_words(self, words: Iterable[str]) -> None:
-        """From a command line, on which a slip may have put NAME=VALUE where it is echoed as an error."""
+        """Learn from a command line: `NAME=VALUE`, `--name VALUE` and URLs, also in the argument of `sh -c`."""
+        words = list(words)
+        for flag, value in pairwise(words):
+            if flag.startswith("-") and "=" not in flag and not value.startswith("-"):
+                self.learn(flag.lstrip("-"), value)
         for word in words:
-            if match := ASSIGNMENT.fullmatch(word.removeprefix("--set=")):
+            self.learn_urls(word)
+            if match := ASSIGNMENT.fullmatch(word.removeprefix("--set=").lstrip("-")):
                 self.learn(match[1], match[2])
+            with suppress(ValueError):  # a quote is never closed
+                if " " in word and len(inner := shlex.split(word)) > 1:
+                    self.learn_words(inner)
 
     def __call__(self, record: Record) -> Record:
         """A copy of a text, or of a record of any depth, with each secret replaced."""
@@ -81,7 +99,7 @@ class Redactor:
         if self._signs is None:
             ends = {end for form in self._spellings for end in (form[:MIN_SHORT], form[-MIN_SHORT:])}
             self._signs = re.compile("|".join(map(re.escape, {*ends, *PLACES, "--set"})))
-        return bool(self._signs.search(text))
+        return bool(self._signs.search(text) or NAMED_SIGN.search(text.lower()))
 
     def _add(self, secret: str) -> None:
         if secret not in self._known:
@@ -97,12 +115,12 @@ class Redactor:
         if isinstance(value, int):  # a suite reads a secret of digits as a number
             return PLACEHOLDER if str(value) in self._known else value
         if isinstance(value, dict):
-            return {self._redacted(key): self._redacted(item) for key, item in value.items()}
+            return {key if _is_short_word(key) else self._redacted(key): self(item) for key, item in value.items()}
         if isinstance(value, (list, tuple)):
             return type(value)(map(self._redacted, value))
         if is_dataclass(value) and not isinstance(value, type):
             parts = {field.name: part for field in fields(value) if (part := getattr(value, field.name))}
-            redacted = {name: self._redacted(part) for name, part in parts.items()}
+            redacted = {name: part if name in OWN_FIELDS else self._redacted(part) for name, part in parts.items()}
             return value if redacted == parts else replace(value, **redacted)
         return value
 
@@ -126,13 +144,25 @@ class Redactor:
         for mark, place in PLACES.items():
             spans += [match.span(match.lastindex or 0) for match in place.finditer(text)] if mark in text else []
         spans += [match.span(2) for match in secrets.QUERY.finditer(text) if secrets.in_query(*match.groups())]
+        for match in re.finditer(NAMED, text) if NAMED_SIGN.search(text.lower()) else ():
+            group = match.lastindex or 0
+            if not secrets.ORDINARY.fullmatch(match[group].rstrip(",.)")):
+                spans.append(match.span(group))
         return spans + [match.span(2) for match in SET.finditer(text) if CREDENTIAL.search(match[1])]
+
+
+def _is_short_word(key: object) -> bool:
+    """Whether a key is one that code may look up, such as `error` or `python`."""
+    return isinstance(key, str) and len(key) < MIN_LENGTH and key.isalpha()
 
 
 def _occurrences(secret: str, text: str) -> Iterator[Span]:
     """Where the secret is, whole or as a start or an end that was cut off."""
     if len(secret) < MIN_LENGTH:
-        yield from (match.span() for match in re.finditer(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", text))
+        pattern = re.escape(secret)
+        if not secrets.is_distinctive(secret):  # only as a whole word, and not as the digits of a decimal number
+            pattern = rf"(?:(?<![^\W_])(?<!\d\.)|(?<=\\[nrt])){pattern}(?![^\W_]|\.\d)"
+        yield from (match.span() for match in re.finditer(pattern, text))
         return
     for start in _positions(secret[:MIN_SHORT], text):
         end = start + _shared(secret, text[start : start + len(secret)])

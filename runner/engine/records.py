@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from typing import Any
 
 from runner.core.documents.problems import Problem, Problems, Source
 from runner.report.outputs import DestinationError
@@ -41,7 +42,14 @@ def _with_record(plan: Plan, case: Case, overwrite: bool) -> Case:
         return case
     name, request = plan.redact(replace(case, target=None).name), plan.request
     paths = {"record": request.record, "against": request.against}
-    recording = {key: path_of(folder, name) if folder else None for key, folder in paths.items()}
-    return replace(
-        case, recording=recording | {"case": name, "keeps": case.entry.check.records, "overwrite": overwrite}
-    )
+    recording: dict[str, Any] = {key: path_of(folder, name) if folder else None for key, folder in paths.items()}
+    recording |= {"case": name, "keeps": case.entry.check.records, "overwrite": overwrite}
+    return replace(case, recording=recording, options=_without_secret_prompts(plan, case.options))
+
+
+def _without_secret_prompts(plan: Plan, options: dict[str, Any]) -> dict[str, Any]:
+    """Replace the secrets in a model's prompts before the case runs, as its record keeps their text and tokens."""
+    model = options.get("model")
+    if not isinstance(model, dict) or "prompts" not in model:
+        return options
+    return options | {"model": model | {"prompts": plan.redact(model["prompts"])}}

@@ -121,10 +121,11 @@ class Destinations:
 def _read_baseline(path: str) -> Results | Difference:
     from runner.report.saved import NotResults, load
 
+    redact = Redactor()
     try:
-        return load(path, Redactor())
+        return load(path, redact)
     except NotResults as error:
-        return Difference("unknown", f"there is no baseline to compare with: {error}")
+        return Difference("unknown", redact(f"there is no baseline to compare with: {error}"))
 
 
 def _append_summary(path: Path, results: Results) -> None:

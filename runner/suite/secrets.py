@@ -24,6 +24,8 @@ def learn_value(redact: Redactor, name: str, node: Node, variable: bool = True) 
                 redact.learn(name, node.value, variable)
         elif node.value and (name, node) not in seen:
             seen.add((name, node))
+            if name == "command" and isinstance(node.value, list):
+                redact.learn_words(item.value for item in node.value if isinstance(item.value, str))
             inherited = variable and CREDENTIAL.search(name)
             items = node.value.items() if isinstance(node.value, dict) else ((name, item) for item in node.value)
             todo += [(name if inherited else key, item) for key, item in items]

@@ -38,7 +38,7 @@ class Watching:
         self._saved = 0, self._clock
 
     def run(self, command: Sequence[str]) -> ExitCode:
-        self._redact.learn_words(word.lstrip("-") for word in command)
+        self._redact.learn_words(command)
         if self._workload:
             self._workload.claim(self._destinations.overwrite, [*command, *self._destinations.files(Results(()))])
         begin(self._destinations, command, Results((STILL_RUNNING,), started=self._started))
