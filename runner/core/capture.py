@@ -1,6 +1,7 @@
 """A worker's output stream, kept in a file: a pipe would fill, and grandchildren would hold it open."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 KEPT = 8192  # bytes from each end of a case's output
@@ -11,6 +12,7 @@ class Capture:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.file = path.open("a+b", buffering=0)
+        self._reader = path.open("rb", buffering=0)  # the worker's writes move the position of `file`
         self._read = 0
         self._head = self._tail = b""
         self._total = 0
@@ -19,11 +21,11 @@ class Capture:
         size = os.fstat(self.file.fileno()).st_size
         if size <= self._read:
             return
-        with self.path.open("rb") as file:
-            file.seek(self._read)
-            self._head += file.read(min(KEPT - len(self._head), size - self._read))
-            file.seek(max(file.tell(), size - KEPT))
-            self._tail = (self._tail + file.read(size - file.tell()))[-KEPT:]
+        file = self._reader
+        file.seek(self._read)
+        self._head += file.read(min(KEPT - len(self._head), size - self._read))
+        file.seek(max(file.tell(), size - KEPT))
+        self._tail = (self._tail + file.read(size - file.tell()))[-KEPT:]
         self._total += size - self._read
         self._read = size
         if size > SPILL:
@@ -38,3 +40,13 @@ class Capture:
         text = (self._head + gap + self._tail).decode(errors="replace")
         self._head, self._tail, self._total = b"", b"", 0
         return text
+
+    def close(self) -> None:
+        self.file.close()
+        self._reader.close()
+
+
+def unlink_while_open(path: Path) -> None:
+    """Remove the name of a file that its writer has opened. A model may print a secret, which a kill must not leave."""
+    with suppress(OSError):  # Windows cannot do this
+        path.unlink()

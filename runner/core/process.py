@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from runner.core.capture import Capture
+from runner.core.capture import Capture, unlink_while_open
 from runner.core.cpu import Allowance, thread_settings
 from runner.core.protocol import MARK, Ending, Reply
 from runner.core.resources import PACKAGE
@@ -57,6 +57,7 @@ class Worker:
 
     def _start(self, env: Mapping[str, str | None]) -> None:
         self._stdout, self._stderr = Capture(self._folder / "stdout"), Capture(self._folder / "stderr")
+        unlink_while_open(self._stderr.path)  # the worker does the same for its standard output
         self._born = time.time()
         merged = {**DEFAULTS, **thread_settings(), **os.environ, **env, FAMILY_VARIABLE: str(self._folder)}
         merged["PYTHONIOENCODING"] = "utf-8:backslashreplace"
@@ -110,7 +111,7 @@ class Worker:
             self.alive = False
             self._kill()
             self._kill_strays()
-            for stream in (self._process.stdin, self._stdout.file, self._stderr.file):
+            for stream in (self._process.stdin, self._stdout, self._stderr):
                 with suppress(OSError):
                     stream.close()  # type: ignore[union-attr]
             shutil.rmtree(self._folder, ignore_errors=True)

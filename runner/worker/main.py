@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from runner.core.capture import unlink_while_open
 from runner.core.collector import uncollected
 from runner.core.contract import REGISTERED, Blaming, CannotCheck, Context, Failure, Skip, Values
 from runner.core.protocol import MARK, Ending
@@ -242,6 +243,7 @@ def main() -> None:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(os.open(stdout, os.O_WRONLY | os.O_APPEND), 1)
+    unlink_while_open(Path(stdout))
     faulthandler.enable(2)
     session = Session(replies)
     for line in requests:
