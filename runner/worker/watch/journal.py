@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from runner.core.redaction import Redactor
 from runner.core.signals import from_a_handler
 from runner.core.watching import JOURNAL, SETTINGS
 from runner.worker.verify.compare import Measure
@@ -41,6 +42,8 @@ class Journal:
 
     def send(self, **record: Any) -> None:
         rank = os.environ.get("RANK", "")
+        if record.get("fault"):  # it quotes the job's code and variables, and a kill leaves the journal on disk
+            record["fault"] = record["fault"] | {"message": _redacted(record["fault"]["message"])}
         # A line that a full disk has cut short must not take the next with it.
         line = "\n" + json.dumps(record | {"process": os.getpid(), "rank": int(rank) if rank.isdecimal() else None})
         written = 0
@@ -100,7 +103,7 @@ class Journal:
             raise error
         if doing not in self._told:
             self._told.add(doing)
-            self.send(trouble="".join(traceback.format_exception(error)), doing=doing)
+            self.send(trouble=_redacted("".join(traceback.format_exception(error))), doing=doing)
 
     def tick(self, now: float) -> None:
         if now >= self._due:
@@ -142,6 +145,13 @@ def readable(device: torch.device) -> bool:
         return True
     capturing = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", bool)
     return device.type not in LAZY and not capturing()
+
+
+def _redacted(text: str) -> str:
+    """Hide the secrets that this process has now. The job may have set some that the watching command lacks."""
+    redact = Redactor()
+    redact.learn_words(sys.argv)
+    return redact(text)
 
 
 def _wait(device: torch.device) -> None:
