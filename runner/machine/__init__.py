@@ -8,6 +8,7 @@ from typing import Any
 from runner.core.units import format_bytes
 
 DOCKERS_SHM = 64 * 2**20
+SOFTWARE = ("python", "packages", "torch_build", "conflicts")  # the facts that `software` gives
 
 
 def inventory() -> dict[str, Any]:
@@ -15,29 +16,30 @@ def inventory() -> dict[str, Any]:
     # Imported here: a worker or a command that needs one of this package's modules does not pay for them all.
     from runner.machine import gpus
     from runner.machine.nvidia import nvidia
-    from runner.machine.packages import conflicts, packages, torch_build
     from runner.machine.platforms import platforms
     from runner.machine.settings import settings
     from runner.machine.tpu import tpus
 
     driver, cards = nvidia()
     devices = (*cards, *gpus.amd(), *tpus(), *gpus.intel(), *gpus.apple(), *gpus.out_of_tree())
-    installed = packages()
-    optional = {
-        "torch_build": torch_build(),
-        "conflicts": conflicts(installed) or None,
-        "nvidia": driver or None,
-        **_shared_memory(),
-    }
+    optional = {"nvidia": driver or None, **_shared_memory()}
     return {
         "platforms": platforms(),
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
-        "python": platform.python_version(),
-        "packages": installed,
+        **software(),
         "accelerators": [device.facts() for device in devices],
         **{name: fact for name, fact in optional.items() if fact is not None},
         "settings": settings(),
     }
+
+
+def software() -> dict[str, Any]:
+    """The facts that describe this Python and its packages. A watched job's may differ from ours."""
+    from runner.machine.packages import conflicts, packages, torch_build
+
+    installed = packages()
+    facts = (platform.python_version(), installed, torch_build(), conflicts(installed) or None)
+    return {name: fact for name, fact in zip(SOFTWARE, facts, strict=True) if fact is not None}
 
 
 def doubts(machine: dict[str, Any]) -> list[str]:

@@ -55,6 +55,7 @@ class Findings:
         self.troubles: dict[str, str] = {}
         self.workload = Workload()
         self.torch = ""  # its version, once a process has imported it
+        self.software: dict[int, dict[str, Any]] = {}  # by process, the versions of its Python and packages
         self.news = 0  # grows with whatever a report should show at once
 
     @property
@@ -79,6 +80,8 @@ class Findings:
             return None
         process, rank = record["process"], record.get("rank")
         self.torch = record.get("torch", self.torch)
+        if "software" in record:
+            self.software[process] = record["software"]
         if "trouble" in record:
             self.troubles.setdefault(record["doing"], record["trouble"])
         if "call" in record:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from runner.core.watching import SETTINGS, Settings
+from runner.machine import software
 from runner.worker.watch import hooks, regions
 from runner.worker.watch.hooks import Sight
 from runner.worker.watch.watch import Watch, wanted
@@ -61,7 +62,9 @@ def start(folder: str, after_import: AfterImport) -> None:
     Sight.ALL.take()
     if threading.current_thread() is not threading.main_thread():
         watch.call_main_thread()
-    watch.journal.send(torch=torch.__version__)
+    facts = software()
+    facts["packages"]["torch"] = torch.__version__  # the torch that was imported may not be the one that is installed
+    watch.journal.send(torch=torch.__version__, software=facts)
 
 
 def _before(owner: type, name: str, first: Callable[[], None]) -> None:
