@@ -55,7 +55,7 @@ def example_of(check: Check, args: Any, kwargs: dict[str, Any]) -> Example:
         tensors = list(tensors_among((*args, *kwargs.values())))
         few = sum(tensor.numel() for tensor in tensors) <= MOST_SAVED
         values = [tensor.detach().cpu().clone() for tensor in tensors] if few else None
-    record = record_of(check.info, args, kwargs, check.device)
+    record = record_of(check.info, args, kwargs, check.device, exact=True)
     return Example(record, values, str(check.device), check.arithmetic, switches(check.device.type))
 
 

@@ -13,6 +13,7 @@ from runner.worker.verify.definitions import NoReference
 from runner.worker.verify.op_call import tensors_among
 from runner.worker.verify.op_check import fill
 from runner.worker.verify.op_info import OpInfo, Role, info_of
+from runner.worker.verify.rough_numbers import rough_bound, rounded, with_rough_numbers
 from runner.worker.verify.ties import ONE_WRITER
 
 Record = dict[str, Any]  # schemas/workload.schema.json describes it
@@ -42,8 +43,11 @@ UNSAVED = {"eps": 1e-5, "momentum": 0.1, "exponential_average_factor": 0.1, "com
 STATE = {"workspace", "reserve", "log_alpha", "offset2bag", "logsumexp", "is_target", "saved_norms", "save_mean"}
 
 
-def record_of(info: OpInfo, args: Any, kwargs: dict[str, Any], device: torch.device) -> Record:
-    """Raises NoReference for a call that plain data cannot describe."""
+def record_of(info: OpInfo, args: Any, kwargs: dict[str, Any], device: torch.device, exact: bool = False) -> Record:
+    """Describe a call, with only rough ranges for its tensors. Its Python numbers are rounded too, unless `exact`.
+
+    Raises NoReference for a call that plain data cannot describe.
+    """
 
     def plain(value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -62,7 +66,10 @@ def record_of(info: OpInfo, args: Any, kwargs: dict[str, Any], device: torch.dev
 
     with compat.plain_torch(), trusted():
         named = dict(zip(info.arguments, args, strict=False)) | kwargs
-        return {"op": str(info.op), "arguments": {name: plain(value) for name, value in named.items()}}
+        named = named if exact else with_rough_numbers(info.op, named)
+        record = {"op": str(info.op), "arguments": {name: plain(value) for name, value in named.items()}}
+    _round_integer_ranges(record, distinct=info.name in ONE_WRITER)
+    return record
 
 
 def info_for(record: Record) -> OpInfo:
@@ -172,7 +179,7 @@ def _range(tensor: Tensor) -> Record:
         some = some[(*[slice(None)] * some.shape.index(max(some.shape)), slice(None, None, 3))]
     some = some.cpu()
     if tensor.dtype is torch.bool:
-        return {"mean": _rough(some.double().mean())}
+        return {"mean": rounded(float(some.double().mean()))} if tensor.numel() > 1 else {}
     if not (tensor.is_floating_point() or tensor.is_complex()):
         whole = tensor.cpu().long() if tensor.numel() <= LOOKED_AT**2 // 16 else some.long()
         low, high = int(whole.min()), int(whole.max())
@@ -186,12 +193,20 @@ def _range(tensor: Tensor) -> Record:
     kept = kept if len(kept) else torch.zeros(1)
     found: Record = {"low": kept.min(), "high": kept.max(), "mean": kept.mean(), "std": kept.std(correction=0)}
     found |= {"masked": hidden.double().mean()} if hidden.any() else {}
-    return {key: _rough(value) for key, value in found.items()}
+    # The bounds move outwards, so that a narrow range does not become a constant.
+    away_from_zero = {"low": found["low"] < 0, "high": found["high"] > 0}
+    return {key: rounded(float(value), bool(away_from_zero.get(key))) for key, value in found.items()}
 
 
-def _rough(value: Tensor) -> float:
-    """To two digits, which keeps 0 and 1 as they are and tells little of any one value."""
-    return float(f"{float(value):.1e}")
+def _round_integer_ranges(record: Record, distinct: bool) -> None:
+    """`distinct` is for an op whose indices must all differ, so that their range must not become narrower."""
+    tensors = tensor_records(record)
+    lengths = {length for tensor in tensors for length in (*tensor["shape"], math.prod(tensor["shape"]))}
+    options = {value for value in record["arguments"].values() if type(value) is int}
+    sizes = {size - back for size in lengths | options for back in (0, 1)}
+    for values in (tensor["values"] for tensor in tensors if type(tensor["values"].get("low")) is int):
+        low, high = rough_bound(values["low"], sizes), rough_bound(values["high"], sizes)
+        values.update(low=min(low, 0) if distinct else low, high=high)
 
 
 def _drawn(tensor: Record, seed: int, in_turn: bool) -> Tensor:
