@@ -82,8 +82,14 @@ class Finder:
 
 
 def wait_for_torch() -> None:
+    """Start watching once torch is imported. The last caller wins, unless the watching has begun.
+
+    runner_watch.pth calls this first, in the job's own installation of this package. `sitecustomize` comes later, and
+    belongs to the command that watches, which may be of another version.
+    """
     folder = os.environ.get(SESSION)
-    if folder and not any(hasattr(finder, "after_import") for finder in sys.meta_path):
+    if folder and ALIAS not in sys.modules:
+        sys.meta_path[:] = [finder for finder in sys.meta_path if not hasattr(finder, "after_import")]
         finder = Finder()
         finder.after_import("torch", lambda _: _start(finder, folder))
 
@@ -96,8 +102,9 @@ def _start(finder: Finder, folder: str) -> None:
         import json
         import traceback
 
-        line = json.dumps({"trouble": traceback.format_exc(), "doing": "starting", "process": os.getpid()})
-        with contextlib.suppress(OSError), open(os.path.join(folder, "journal.jsonl"), "a") as journal:  # noqa: PTH118, PTH123
+        with contextlib.suppress(OSError, ImportError), open(os.path.join(folder, "journal.jsonl"), "a") as journal:  # noqa: PTH118, PTH123
+            trouble = finder.load("core.redaction").Redactor()(traceback.format_exc())
+            line = json.dumps({"trouble": trouble, "doing": "starting", "process": os.getpid()})
             journal.write(f"\n{line}\n")
 
 

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import site
 import subprocess
 import sys
 import venv
@@ -12,6 +11,7 @@ import pytest
 
 from runner.core.watching import STARTUP
 from tests.standin import environment
+from tests.support import ROOT
 
 FEATURES = Path(__file__).with_name("features.py")
 WRONG_TANH = """
@@ -116,7 +116,7 @@ def test_tf32_that_a_variable_forces_on_a_job_is_the_settings_fault(project):
 def test_fail_fast_stops_the_job_at_a_fault_in_a_loaders_worker_though_the_path_is_replaced(project, tmp_path_factory):
     venv.create(home := tmp_path_factory.mktemp("environment"), symlinks=True)
     packages = next(home.glob("lib/*/site-packages"))
-    (packages / "outer.pth").write_text("\n".join(site.getsitepackages()))
+    (packages / "outer.pth").write_text("\n".join([str(ROOT), *sys.path]))
     shutil.copy(STARTUP / "runner_watch.pth", packages)
     project.write("source/wrong.py", WRONG_TANH)
     project.write(
