@@ -1,17 +1,19 @@
 import gc
+import os
 from argparse import Namespace
-from dataclasses import replace
+from contextlib import suppress
 from datetime import datetime, timezone
+from pathlib import Path
 
 from runner.cli.shared import destinations_from, refuse
 from runner.core.documents.problems import SuiteError
 from runner.core.redaction import Redactor
 from runner.core.results import ExitCode, Results
-from runner.report import fleet
+from runner.report import fleet, kinds
 from runner.report.console import console_listener
-from runner.report.merge import MISSING, OTHER_SUITE, merge
+from runner.report.merge import contains, merge
 from runner.report.outputs import DestinationError, Output
-from runner.report.saved import NotResults, is_derived, load
+from runner.report.saved import NotResults, load, merged_from
 
 
 def main(arguments: Namespace) -> ExitCode:
@@ -23,18 +25,19 @@ def main(arguments: Namespace) -> ExitCode:
 
 
 def _report(arguments: Namespace) -> ExitCode:
-    destinations = replace(destinations_from(arguments), derived=True)
+    destinations = destinations_from(arguments)
+    if saved := destinations.outputs.get("json"):
+        saved.kind = kinds.ANY_RESULTS
+        destinations.merged_from = _relative_to(saved, arguments.results)
     destinations.claim([*arguments.results, *filter(None, [arguments.expect_hosts])])
-    saved = destinations.renewable.get("json")
-    at_stake = saved if saved and saved.head() and not is_derived(saved.head()) and not arguments.overwrite else None
     try:
         parts = _parts(arguments)
     except (NotResults, SuiteError, OSError) as error:
-        destinations.discard(but=at_stake)
+        destinations.discard(but=saved)  # it may be the only copy of some host's results
         return refuse(f"cannot read {error.filename}: {error.strerror}" if isinstance(error, OSError) else str(error))
     merged = merge(parts)
-    if at_stake:
-        _require_nothing_lost(at_stake, merged)
+    if saved and saved.head() and saved is not destinations.baseline_at and not arguments.overwrite:
+        _require_nothing_lost(saved, merged, set(destinations.merged_from), bool(arguments.expect_hosts))
     results = destinations.write(merged)
     console = console_listener(destinations)
     if len(results.hosts) < 2:
@@ -59,25 +62,29 @@ def _parts(arguments: Namespace) -> list[Results]:
     return parts
 
 
-def _require_nothing_lost(output: Output, merged: Results) -> None:
-    """`--json *.json` makes one host's run the output, and the merge of the others would pass without that host."""
-    try:
-        old = load(output.path)
-    except NotResults:  # damaged, or from a later version
-        pass
-    else:
-        if _runs(old) > 1 or _size(merge([merged, old])) == _size(merged):
+def _relative_to(output: Output, paths: list[str]) -> tuple[str, ...]:
+    """Name the inputs from the output's folder, so that they are known again after the whole tree has moved."""
+    folder = Path() if output.is_stream else Path(output.path).parent
+    return Redactor()(tuple(os.path.relpath(path or ".", folder) for path in paths))
+
+
+def _require_nothing_lost(output: Output, merged: Results, inputs: set[str], names_missing_hosts: bool) -> None:
+    """Refuse to replace saved results, unless the merge contains them or is the same merge made again.
+
+    `--json *.json` makes the first file the output, and the merge of the others would pass without its hosts.
+    """
+    earlier_inputs = merged_from(output.path)
+    if earlier_inputs and earlier_inputs <= inputs:
+        return
+    with suppress(NotResults):  # it is damaged, or from a later version
+        old = load(output.path, Redactor())
+        if contains(merged, old):
+            return
+        # With --expect-hosts, it is still the same merge if a host's file has gone: that host is reported as missing.
+        hosts, old_hosts = ({host.name for host in results.hosts} for results in (merged, old))
+        if names_missing_hosts and earlier_inputs & inputs and old_hosts <= hosts:
             return
     raise DestinationError(
-        f"this would overwrite {output.path}, a saved run that is not among those to merge; "
+        f"this would overwrite {output.path}, which holds results that are not among those to merge; "
         "give another name, or --overwrite"
     )
-
-
-def _size(results: Results) -> tuple[int, int]:
-    """Its runs, and the cases that they saved themselves. One more rank's file adds cases, but no run."""
-    return _runs(results), sum(case.check not in (MISSING, OTHER_SUITE) for case in results.cases)
-
-
-def _runs(results: Results) -> int:
-    return len({case.run for case in results.cases})

@@ -82,7 +82,7 @@ class Redactor:
 
     def variable(self, name: str, value: str) -> str:
         """A variable's value. That of a credential is hidden however short it is."""
-        return PLACEHOLDER if value and CREDENTIAL.search(name) else self(value)
+        return PLACEHOLDER if value and (CREDENTIAL.search(name) or secrets.PASSWORD.search(name)) else self(value)
 
     def masked(self, text: str) -> str:
         """With stars for each secret, so that everything else stays in its column."""

@@ -2,13 +2,15 @@
 
 They share a private folder. The job's processes read their settings there, and add lines of JSON to one journal, so
 all that they have said outlives them. One that cannot write of a fault removes the settings, as a sign of that.
+A kill leaves the folder behind, so nothing in it may show a secret.
 """
 
+import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
 SESSION = "RUNNER_WATCH"  # the variable that names the folder; startup/ has the same word
-HOOK = "RUNNER_WATCH_HOOK"  # the variable that names the file which startup/runner_watch.pth runs
+KEY = "RUNNER_WATCH_KEY"  # the variable that holds the key for `cipher`; the key is never written to a file
 SETTINGS, JOURNAL = "settings.json", "journal.jsonl"
 STARTUP = Path(__file__).with_name("startup")  # goes on the job's PYTHONPATH
 OVERHEAD = 0.05
@@ -21,6 +23,15 @@ class Settings:
     fail_fast: bool = False
     keep_calls: bool = False
     fast_float32: dict[str, list[str]] = field(default_factory=dict)  # by device type, a vendor's switches for it
+
+
+def cipher(data: bytes, key: str, path: Path) -> bytes:
+    """Encrypt the contents of a file in the folder, or decrypt them. Each file must be written only once.
+
+    This is a stream cipher whose key stream is SHAKE-256 of the key and the file's name.
+    """
+    stream = hashlib.shake_256(f"{key} {path.name}".encode()).digest(len(data))
+    return bytes(byte ^ mask for byte, mask in zip(data, stream, strict=True))
 
 
 def in_any_python(python: str, module: str, *arguments: str) -> list[str]:

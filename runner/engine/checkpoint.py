@@ -93,6 +93,7 @@ class Recorder(Listener):
 
 def begin(destinations: Destinations, inputs: Iterable[str], results: Results) -> None:
     """Put this run's red report in the place of the last run's."""
+    destinations.reserve()
     destinations.claim(inputs)
     try:
         destinations.write_so_far(results)

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from runner.core.documents.problems import Problem, Problems, Source
+from runner.core.stored_files import OverLimit
 from runner.report.outputs import DestinationError
-from runner.report.records import files_of, path_of
+from runner.report.records import files_of, path_of, read_description
 from runner.suite.plan import Case, Plan
 
 
@@ -27,6 +28,13 @@ def with_records(plan: Plan, overwrite: bool) -> Plan:
             raise refuse(flag, "no selected case has a record; those of `forward`, `backward` and `generate` do")
     if request.against and not os.path.isdir(request.against):  # noqa: PTH112  # never raises
         raise refuse("--against", f"there is no folder {request.against}; make the record with --record")
+    for path in dict.fromkeys(filter(None, (case.recording.get("against") for case in cases))):
+        try:
+            read_description(path)
+        except OverLimit as error:
+            raise refuse("--against", f"a file of the record {path} is {error}") from None
+        except (OSError, ValueError):
+            pass  # a record that is missing or damaged fails only its own case
     for path in dict.fromkeys(filter(None, (case.recording.get("record") for case in cases))):
         try:
             for output in files_of(path):

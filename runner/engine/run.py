@@ -75,7 +75,7 @@ def execute(
         else:
             recorder = Recorder(listener, World(), request.strict, destinations.write_so_far)
             begin(destinations, request.suites, recorder.so_far())
-            stop.watchers.append(recorder.checkpoint.tick)
+            stop.watchers += [recorder.checkpoint.tick, destinations.restore]
             if deadline:
                 deadline.salvage = lambda: destinations.write(recorder.so_far())
             results, refusal = work(recorder, World())

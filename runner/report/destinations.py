@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -16,6 +17,7 @@ from runner.report.outputs import STDOUT, DestinationError, Output
 from runner.report.streams import Stopped
 
 DEFAULT_JUNIT = "runner-results/junit.xml"
+RESTORE_EVERY = 0.2  # seconds
 # For each flag and keyword that names a report: the module that renders it, and its kind of file.
 FORMATS = {
     "junit": ("junit", kinds.JUNIT),
@@ -28,14 +30,15 @@ FORMATS = {
 StrPath = str | os.PathLike[str]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Destinations:
     outputs: dict[str, Output]  # by format
     overwrite: bool = False
     baseline: Results | Difference | None = None  # a Difference says why it could not be read
     baseline_at: Output | None = None  # the JSON report, if it is the baseline's own file
     step_summary: str | None = None  # GitHub Actions' file for this step
-    derived: bool = False  # the results come from other saved results, as the JSON then says
+    merged_from: tuple[str, ...] = ()  # the saved results that these were made from, as the JSON then says
+    _next_restore: float = 0.0
 
     @classmethod
     def of(cls, baseline: StrPath | None = None, overwrite: bool = False, **paths: StrPath | None) -> "Destinations":
@@ -46,8 +49,10 @@ class Destinations:
         old, shared = None if baseline is None else _read_baseline(os.fspath(baseline)), None
         if baseline and isinstance(old, Results):
             shared = next((output for output in outputs.values() if output.is_at(os.fspath(baseline))), None)
-        if shared and shared.kind is not kinds.RESULTS:
+        if shared and shared is not outputs.get("json"):
             raise DestinationError(f"a report would overwrite the baseline {shared.path}; give it a name of its own")
+        if shared:
+            shared.kind = kinds.ANY_RESULTS  # the user has asked for this very file to be replaced
         return cls(outputs, overwrite, old, shared, os.environ.get("GITHUB_STEP_SUMMARY"))
 
     @property
@@ -71,6 +76,18 @@ class Destinations:
         """Find out now, with nothing touched, if a report cannot be written or would cost the user a file."""
         for output in self.outputs.values():
             output.claim(self.overwrite, inputs)
+
+    def reserve(self) -> None:
+        """Keep these reports from replacing those of a command that runs beside this one."""
+        for output in self.outputs.values():
+            output.reserve()
+
+    def restore(self) -> None:
+        """Save again each report that a command which started later has replaced. Call this often during a run."""
+        if time.monotonic() > self._next_restore:
+            self._next_restore = time.monotonic() + RESTORE_EVERY
+            for output in self.outputs.values():
+                output.restore()
 
     def discard(self, but: Output | None = None) -> None:
         """Take away the last run's reports, where there will be no new ones."""
@@ -111,7 +128,7 @@ class Destinations:
         for name, output in sorted(outputs.items(), key=lambda item: item[1].is_stream):  # a stream's reader may stall
             render = import_module(f"runner.report.{FORMATS[name][0]}").render
             try:
-                output.write(render(results, self.derived) if name == "json" else render(results), stopped)
+                output.write(render(results, self.merged_from) if name == "json" else render(results), stopped)
             except DestinationError as error:  # one full disk must not cost the other reports
                 refusals.append(str(error))
         if refusals:

@@ -20,7 +20,8 @@ class Kind:
 VERDICT = "(PASSED|FAILED|BAD SUITE|NOTHING VERIFIED|INTERRUPTED):"
 
 JUNIT = Kind("a JUnit report of runner", r'<\?xml[^>]*> <testsuites [^>]*\bname="runner"')
-RESULTS = Kind("saved results", r'\{ "format": \d+, "runner": "')
+RESULTS = Kind("the saved results of one run", r'\{ "format": \d+, "runner": "(?![^"]*", "derived")')
+ANY_RESULTS = Kind("saved results", r'\{ "format": \d+, "runner": "')  # also a merge that `runner report` made
 PAGE = Kind(
     "a page of runner",
     rf"""<!doctype html> <html lang="en"> <head>.{{,100}}default-src 'none';.{{,200}}<title>{VERDICT}""",
@@ -37,5 +38,4 @@ ACCELERATOR = Kind("from `runner parse`", r'\{ "category": "(cpu" \}|[gt]pu", "n
 SCHEMA = Kind("from `runner schema`", r'\{ "\$schema": "[^"]*", "title": "suite", "description": "A suite')
 SELFTEST = Kind("from `runner selftest`", r'\{ ("format": \d+, )?"ok": (true|false), "exit_code": \d+, "healthy":')
 WORKLOAD = Kind("a workload", r'\{ "format": \d+, "kind": "workload"')
-REPRODUCER = Kind("a reproducer", r'"""aten\.[^\n]*\n.*Found\sby\s`runner\swatch`')
 SUITE = Kind("empty", "(?!)")  # a suite is there to be edited, so none counts as ours

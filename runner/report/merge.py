@@ -7,6 +7,7 @@ from itertools import chain
 
 from runner.core.rank_names import named
 from runner.core.results import LOST_RANK, UNFINISHED, CaseResult, ExitCode, Host, Outcome, Results
+from runner.core.trouble import Trouble
 
 MISSING = "missing-rank"  # the check of the error that stands in for a rank's results
 OTHER_SUITE = "other-suite"  # that of the error of a rank that did not run what the others ran
@@ -124,6 +125,20 @@ def merge(parts: list[Results]) -> Results:
         stopped=min(signals, default=None),
         changes=parts[0].changes if len(parts) == 1 else None,
     )
+
+
+def contains(whole: Results, part: Results) -> bool:
+    """Whether every case that a run has saved in `part` is also in `whole`, with the same host and result."""
+    return _saved_cases(part) <= _saved_cases(whole)
+
+
+def _saved_cases(results: Results) -> set[tuple[object, ...]]:
+    return {
+        (run.hosts[rank].name if rank in run.hosts else "", rank, name, case.outcome, case.seconds, case.message)
+        for run in _runs_in(results)
+        for (rank, name), case in run.cases.items()
+        if case.trouble != Trouble.SILENT  # what a merge has said of a host without results
+    }
 
 
 def _gathered(pieces: list[_Run]) -> list[_Run]:

@@ -1,6 +1,7 @@
 """The one rule for every file that a command writes.
 
 An existing file is replaced only if it is empty, is an earlier file of the same kind, or `--overwrite` was given.
+A file that someone else writes while a command runs is not replaced: the command's own gets a numbered name.
 A command claims all its outputs before it writes any. A new kind of file needs only a `Kind` in `kinds.py`.
 """
 
@@ -9,13 +10,14 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
+from itertools import count, takewhile
 from pathlib import Path
 
-from runner.report.kinds import HEAD, Kind
+from runner.report.kinds import HEAD, METRICS, Kind
 from runner.report.streams import Outlet, Stopped, write_all
 
 STDOUT = "-"
@@ -28,10 +30,12 @@ class DestinationError(Exception):
     pass
 
 
-@dataclass(frozen=True)
 class Output:
-    path: str
-    kind: Kind
+    def __init__(self, path: str, kind: Kind) -> None:
+        self.path, self.kind = path, kind
+        self._expected: bytes | None = None  # the start of the file as this command last saw it, once it is reserved
+        self._written: bytes | None = None
+        self._writing = threading.RLock()
 
     @cached_property
     def descriptor(self) -> int | None:
@@ -89,11 +93,22 @@ class Output:
                 f"this would overwrite {self.path}, which is not {self.kind.noun}; give another name, or --overwrite"
             )
 
+    def reserve(self) -> None:
+        """From now on, replace only the file that is there now, or one that this object has written."""
+        with suppress(OSError):
+            self._expected = self.head()
+
+    def restore(self) -> None:
+        """Write the last contents again under a new name, if another command has put its own file in their place."""
+        with self._writing, suppress(OSError):
+            if self._written is not None and self._is_taken():
+                self._store(self._written)
+
     def write(self, text: str | bytes, stopped: Stopped = bool) -> None:
         """A file appears whole or not at all. A stream's reader is waited for until `stopped()` holds."""
         try:
             if not self.is_stream:
-                _replace(Path(os.path.realpath(self.path)), text.encode() if isinstance(text, str) else text)
+                self._store(text.encode() if isinstance(text, str) else text)
             elif isinstance(text, str):
                 self._pour(text, stopped)
             else:
@@ -104,11 +119,23 @@ class Output:
     def discard(self) -> None:
         """Take away an earlier file of this kind, so that nobody reads it as new. Anything else stays."""
         with suppress(OSError):
-            if self.kind.recognises(self.head()):
+            if self.kind.recognises(self.head()) and not self._is_taken():
                 try:
                     Path(self.path).resolve().unlink()
                 except OSError:
                     os.truncate(self.path, 0)
+
+    def _is_taken(self) -> bool:
+        return self._expected is not None and self.head() not in (b"", self._expected)
+
+    def _store(self, data: bytes) -> None:
+        with self._writing:
+            if self._is_taken():
+                # node_exporter reads every *.prom file, and refuses a series that two of them hold.
+                self.path = _create_beside(self.path + ".other" * (self.kind is METRICS))
+            _replace(Path(os.path.realpath(self.path)), data)
+            if self._expected is not None:
+                self._expected, self._written = data[:HEAD], data
 
     def _pour(self, text: str, stopped: Stopped) -> None:
         if (descriptor := self.descriptor) is None:
@@ -149,6 +176,34 @@ def why(error: OSError) -> str:
         if error.errno == errno.ENOENT:
             return "the working folder has been deleted; change to one that exists"
     return error.strerror or str(error)
+
+
+def write_new(path: str, data: bytes) -> str:
+    """Write a file that replaces none, and return its name. A file with the same contents is used as it is."""
+    for name in takewhile(os.path.lexists, _numbered(path)):
+        with suppress(OSError):
+            if Path(name).stat().st_size == len(data) and Path(name).read_bytes() == data:
+                return name
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    name = _create_beside(path)
+    _replace(Path(name), data)
+    return name
+
+
+def _numbered(path: str) -> Iterator[str]:
+    """Yield `a.xml`, `a-2.xml`, `a-3.xml` and so on."""
+    stem, suffix = os.path.splitext(path)  # noqa: PTH122  # keeps the path as it was typed
+    yield path
+    yield from (f"{stem}-{number}{suffix}" for number in count(2))
+
+
+def _create_beside(path: str) -> str:
+    """Create an empty file under the first of the numbered names that is free, so that nobody else can take it."""
+    names = _numbered(path)
+    while True:
+        with suppress(FileExistsError):
+            Path(name := next(names)).touch(exist_ok=False)
+            return name
 
 
 def _replace(path: Path, data: bytes) -> None:

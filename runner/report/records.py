@@ -3,12 +3,16 @@
 import hashlib
 import re
 from pathlib import Path
+from typing import Any
 
+from runner.core.stored_files import Limits
 from runner.report.kinds import Kind
 from runner.report.outputs import Output
 
 TENSORS_KEY = "runner record"  # in the metadata of the safetensors file
 NAME_LENGTH = 80
+DESCRIPTION_LIMITS = Limits(size=64 * 2**20, depth=16)
+TENSORS_LIMITS = Limits(size=2**30)
 
 
 class _Safetensors(Kind):
@@ -28,3 +32,10 @@ def path_of(folder: str, case: str) -> str:
 
 def files_of(path: str) -> tuple[Output, Output]:
     return Output(path, DESCRIPTION), Output(str(Path(path).with_suffix(".safetensors")), TENSORS)
+
+
+def read_description(path: str) -> Any:
+    """Parse a record's JSON file, once both files are within their limits. Raises OSError, OverLimit or ValueError."""
+    description = DESCRIPTION_LIMITS.parse(DESCRIPTION_LIMITS.read(path))
+    TENSORS_LIMITS.check(files_of(path)[1].path)
+    return description

@@ -1,22 +1,19 @@
 """Results as JSON and back, in the format of `schemas/report.schema.json`."""
 
 import json
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
-from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
 from runner import __version__
 from runner.core.redaction import Redactor
 from runner.core.results import ExitCode, Outcome, Results
+from runner.core.stored_files import Limits, OverLimit
 
 FORMAT = 1
-MAX_BYTES = 2**30
-CHUNK = 2**20
-TOO_LARGE = "not saved results, which are JSON of at most 1 GiB"
+LIMITS = Limits(size=2**30, depth=100, pipes=True)
 KINDS = {
     str: "text",
     int: "a whole number",
@@ -39,13 +36,13 @@ class _Misfit(Exception):
     path = ""
 
 
-def render(results: Results, derived: bool = False) -> str:
-    """`derived` marks a file that was made from other saved results, and so can be made again."""
+def render(results: Results, merged_from: Sequence[str] = ()) -> str:
+    """`merged_from` names the saved results from which `runner report` has made these."""
     counts = results.counts
     document = {
         "format": FORMAT,
         "runner": __version__,
-        **({"derived": True} if derived else {}),
+        **({"derived": True, "merged_from": merged_from} if merged_from else {}),
         "exit_code": results.exit_code,
         "summary": {outcome.value: counts[outcome] for outcome in Outcome},
         **_fields(results),
@@ -56,16 +53,21 @@ def render(results: Results, derived: bool = False) -> str:
         return json.dumps(json.loads(json.dumps(document, default=_fields), parse_constant=lambda _: None)) + "\n"
 
 
-def is_derived(head: bytes) -> bool:
-    """From the start of a file."""
-    return b'"derived": true' in head.partition(b'"exit_code"')[0]
+def merged_from(path: str) -> set[str]:
+    """Return what `render` was given as `merged_from` for this file. It is empty for any other file."""
+    try:
+        return set(LIMITS.parse(LIMITS.read(path))["merged_from"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return set()
 
 
 def parse(text: str) -> Results:
     """The inverse of `render`. Keys that this version does not know are ignored."""
     try:
-        document = json.loads(text, parse_constant=lambda _: None)
-    except (ValueError, RecursionError) as error:
+        document = LIMITS.parse(text)
+    except OverLimit as error:
+        raise NotResults(str(error)) from None
+    except ValueError as error:
         raise NotResults(f"not JSON ({error}); results are saved with --json") from None
     if not isinstance(document, dict) or type(document.get("format")) is not int or document["format"] < 1:
         raise NotResults("not saved results: there is no format number; results are saved with `runner run --json`")
@@ -83,26 +85,12 @@ def parse(text: str) -> Results:
 def load(path: str, redact: Redactor | None = None) -> Results:
     """`redact` is for a file that an earlier release wrote, or a machine that did not know a secret for one."""
     try:
-        data = _read(Path(path))
-        text = data.decode(json.detect_encoding(data), "replace")  # PowerShell's `>` writes UTF-16
+        text = LIMITS.read(path)
         return redact(parse(text)) if redact and redact.finds(text) else parse(text)
     except OSError as error:
         raise NotResults(f"cannot read {path}: {error.strerror}") from None
-    except NotResults as error:
+    except (NotResults, OverLimit) as error:
         raise NotResults(f"{path}: {error}") from None
-
-
-def _read(path: Path) -> bytearray:
-    """A device or a pipe has no size to ask for, and may have no end."""
-    data = bytearray()
-    with path.open("rb") as file:
-        if os.fstat(file.fileno()).st_size > MAX_BYTES:
-            raise NotResults(TOO_LARGE)
-        while chunk := file.read(CHUNK):
-            data += chunk
-            if len(data) > MAX_BYTES or (len(data) == CHUNK and b"{" not in chunk):
-                raise NotResults(TOO_LARGE)
-    return data
 
 
 def _fields(record: Any) -> dict[str, Any]:

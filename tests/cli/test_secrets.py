@@ -1,5 +1,6 @@
 """No secret reaches the console or a report, wherever it was given and whatever goes wrong."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import runner
 from runner.cli import main
 from runner.core.listener import Listener
+from runner.engine.records import with_records
 from runner.engine.run import execute
 from runner.report import saved
 from runner.report.destinations import Destinations
@@ -112,3 +114,40 @@ def test_results_that_were_saved_with_a_secret_are_shown_without_it(project, cap
     )
     assert main(["report", "old.json", *REPORTS]) == 1
     assert SECRET not in shown(capsys)
+
+
+def test_a_command_that_cannot_start_shows_no_secret(project, capsys):
+    project.write("s.yaml", "checks: [{check: workload, command: ['./absent --password hunter2']}]")
+    assert main(["run", "s.yaml", *REPORTS]) == 1
+    text = shown(capsys)
+    assert main(["watch", *REPORTS, "--", "./absent --password hunter2"]) == 2
+    for written in (text, shown(capsys)):
+        assert "cannot start ./absent --password [redacted]" in written and "hunter2" not in written
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot unlink an open file")
+def test_what_a_worker_prints_is_in_no_file_that_a_kill_would_leave(project):
+    project.write(
+        "teller.py",
+        """
+        import os, pathlib, sys
+        from runner import check
+
+        @check("tell", schema={"x-runner": {"scope": "host"}})
+        def tell(ctx):
+            print("printed"), print("printed", file=sys.stderr)
+            files = pathlib.Path(os.environ["RUNNER_WORKER"]).iterdir()
+            assert not [path for path in files if "printed" in path.read_text()]
+            return {}
+        """,
+    )
+    project.write("s.yaml", "{plugins: teller, checks: [tell]}")
+    (found,) = runner.run("s.yaml", quiet=True).cases
+    assert (found.outcome, found.stdout, found.stderr) == ("passed", "printed\n", "printed\n")
+
+
+def test_a_record_is_made_of_prompts_without_their_secrets(project, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", SECRET)
+    suite = "{models: {m: {huggingface: a/b, prompts: ['use ${env:HF_TOKEN}']}}, checks: [{check: forward, model: m}]}"
+    (recorded,) = with_records(project.plan(suite, record="records"), overwrite=False).cases
+    assert recorded.options["model"]["prompts"] == ["use [redacted]"]

@@ -2,6 +2,7 @@ import json
 import random
 import shlex
 import urllib.parse
+from contextlib import closing
 
 import pytest
 
@@ -34,6 +35,44 @@ def test_a_secret_is_removed_at_every_depth(env):
     assert (cleaned.outcome, cleaned.stderr) == (Outcome.FAILED, "[redacted]")
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "secret"),
+    [
+        ("PGPASSWORD", "pw", "pw"),
+        ("DB_PASS", "secret", "secret"),
+        ("MYSQL_PWD", "root", "root"),
+        ("ADMIN_PASSWORD_2024", "4821", "4821"),
+        ("LICENSE_KEY", "ab12cd", "ab12cd"),
+        ("BROKER", "amqp://me:guest@example.org", "guest"),
+    ],
+)
+def test_a_short_password_is_hidden(name, value, secret):
+    assert Redactor({name: value})(f"denied: {secret}, 'a\\n{secret}'") == "denied: [redacted], 'a\\n[redacted]'"
+
+
+@pytest.mark.parametrize("value", ["1", "0", "true", "No", "128", "x", "", "4821", "pw", "cpu", "error"])
+def test_a_short_password_leaves_the_rest_of_a_report_as_it_is(value):
+    message = "x: 1 of 128 is true, No; 0.4821 upwards"
+    result = CaseResult("a", "b", "c", Outcome.FAILED, "cpu", "cpu", 1, message=message, values={"error": 1})
+    assert Redactor({"DB_PASSWORD": value, "SORT_KEY": "of", "MAX_TOKEN": "4821"})(result) == result
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["python", "a.py", "--password", "hunter2"],
+        ["python", "a.py", "--db-pass=hunter2"],
+        ["sh", "-c", "cd a && API_TOKEN='hunter2' python a.py"],
+        ["python a.py --wandb-key hunter2"],
+        ["python", "a.py", "postgres://me:hunter2@db"],
+    ],
+)
+def test_a_jobs_command_line_tells_its_secrets(command):
+    redact = Redactor()
+    redact.learn_words(command)
+    assert redact("a.py: denied hunter2") == "a.py: denied [redacted]"
+
+
 def test_ordinary_values_stay():
     env = {"PWD": "/home/some/where", "TOKENIZERS_PARALLELISM": "disabled", "USE_AUTH": "true"}
     assert Redactor(env)("/home/some/where disabled true") == "/home/some/where disabled true"
@@ -59,6 +98,7 @@ def test_the_words_of_machine_learning_are_no_secrets(name, value):
 @pytest.mark.parametrize(
     "text",
     [
+        "next_token = logits.argmax(-1); load(token=None, eos_token='</s>'); pass `token=<your_token>`",
         "forward[auto,transformer,fp32] /home/me/project/suite.yaml",
         "ssh://git@example.org/a.git http://localhost:8080/me@example.org http://localhost:8080...",
         "http://[::1]:80/a@b hf://datasets/a/b@main https://example.org/?key=attention&max_tokens=10000000&a=1",
@@ -75,6 +115,9 @@ def test_what_only_starts_like_a_secret_stays(text):
         "postgres://:{}@db",
         "GET https://example.org/a?x=1&access_token={}",
         "runner run s.yaml --set hf_token={} -k a",
+        "at train.py:3: connect(password='{}').load()",
+        '{{"api_key": "{}"}}',
+        "DB_PASSWORD={} python train.py",
         "https://me:{}\n[... 1,024 bytes left out ...]\n",
         "\n[... 1,024 bytes left out ...]\n{}@example.org",
     ],
@@ -107,7 +150,7 @@ def test_colour_codes_within_a_secret_do_not_hide_it():
 
 def captured(text, tmp_path):
     capture = Capture(tmp_path / "stream")
-    with capture.file:
+    with closing(capture):
         capture.file.write(text.encode())
         return capture.take()
 

@@ -1,6 +1,7 @@
 """`--record` and `--against`, through the real command."""
 
 import json
+import os
 
 import jsonschema
 import pytest
@@ -65,6 +66,23 @@ def test_a_folder_that_will_not_do_is_refused_before_any_case_runs(project, caps
     assert main(["run", "suite.yaml", *arguments]) == 2
     assert message in capsys.readouterr().err
     assert [(list(path.parent.iterdir()), "mine" in path.read_text()) for path in mine] == [([p], True) for p in mine]
+
+
+@pytest.mark.parametrize(
+    ("at", "spoil", "message"),
+    [
+        (0, lambda path: os.truncate(path, 2**26 + 1), "at most 64 MiB"),
+        (1, lambda path: os.truncate(path, 2**30 + 1), "at most 1 GiB"),
+        (0, lambda path: path.write_text("[" * 17 + "]" * 17), "more than 16 levels"),
+        (0, lambda path: (path.unlink(), os.mkfifo(path)), "not a regular file"),
+        (1, lambda path: (path.unlink(), path.symlink_to("/dev/zero")), "not a regular file"),
+    ],
+)
+def test_a_record_beyond_the_limits_is_refused_before_any_case_runs(project, capsys, at, spoil, message):
+    project.write("suite.yaml", SUITE)
+    spoil([project.write(output.path, "{}") for output in files_of(path_of("old", "backward[net,fp32]"))][at])
+    assert main(["run", "suite.yaml", "--against", "old"]) == 2
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.standin

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from runner.engine.checkpoint import STILL_RUNNING, begin
 from runner.report import kinds, markdown, saved
 from runner.report.destinations import Destinations
 from runner.report.outputs import DestinationError, Output
@@ -112,3 +113,33 @@ def test_a_job_summary_that_cannot_be_written_fails_nothing(monkeypatch, capsys)
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", "not/mounted")
     assert Destinations.of().write(run()).ok
     assert "cannot add to the job summary" in capsys.readouterr().err
+
+
+def started(**paths):
+    destinations = Destinations.of(**paths)
+    begin(destinations, (), run(STILL_RUNNING, case(name=os.urandom(4).hex())))
+    return destinations
+
+
+@pytest.mark.parametrize("ends_last", [0, 1])
+def test_two_runs_side_by_side_keep_all_their_reports(ends_last):
+    both = [started(json="r.json", prometheus="m.prom") for _ in range(2)]
+    results = [run(), run(case(outcome=FAILED))]
+    for at in (1 - ends_last, ends_last):
+        both[at].write(results[at])
+    assert [saved.load(one.files(run())[0]) for one in both] == results
+    assert sorted(map(str, Path().iterdir())) == ["m.prom", "m.prom.other", "r-2.json", "r.json"]
+
+
+def test_a_run_after_another_replaces_its_report():
+    started(json="r.json")  # it was killed
+    started(json="r.json").write(run(case(outcome=FAILED)))
+    started(json="r.json").write(run())
+    assert [saved.load(str(path)) for path in Path().iterdir()] == [run()]
+
+
+def test_a_file_that_appears_during_a_run_is_kept():
+    destinations = started(json="results.json")
+    Path("results.json").write_text('{"accuracy": 0.9}')
+    destinations.write(run())
+    assert (Path("results.json").read_text(), saved.load("results-2.json")) == ('{"accuracy": 0.9}', run())

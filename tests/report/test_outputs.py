@@ -3,18 +3,19 @@
 import json
 import os
 import random
-import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import runner
 from runner.cli import main
+from runner.core import stored_files
 from runner.report import html, junit, kinds, markdown, saved
 from runner.report.merge import merge
-from runner.report.outputs import DestinationError, Output
+from runner.report.outputs import DestinationError, Output, write_new
 from tests.report.records import FAILED, MARKUP, case, every_outcome, host, rank_of, run, with_text
 from tests.support import ROOT
 
@@ -51,7 +52,8 @@ def test_only_an_empty_file_or_an_earlier_report_of_its_kind_is_replaced_or_noth
     chance = random.Random(seed)
     project.write("in.json", saved.render(run()))
     earlier = merge([chance.choice([run(), every_outcome(), with_text(MARKUP)])])
-    own = {name: module.render(earlier) for name, module in RENDERERS.items()} | {"json": saved.render(earlier, True)}
+    own = {name: module.render(earlier) for name, module in RENDERERS.items()}
+    own["json"] = saved.render(earlier, [source := os.path.join("..", "in.json")])  # noqa: PTH118
     overwrite, allowed, paths = chance.random() < 0.2, True, {}
     for name in chance.sample(sorted(RENDERERS), chance.randint(1, 4)):
         paths[name] = path = Path(f"out/{name}{chance.choice(['', '.xml', '.json', '.yaml'])}")
@@ -69,7 +71,7 @@ def test_only_an_empty_file_or_an_earlier_report_of_its_kind_is_replaced_or_noth
     assert code == 0 and after.keys() == {Path("in.json"), *paths.values()}
     for name, path in paths.items():
         assert after[path][0].decode() == (
-            saved.render(run(), True) if name == "json" else RENDERERS[name].render(run())
+            saved.render(run(), [source]) if name == "json" else RENDERERS[name].render(run())
         )
         assert after[path][1] == before.get(path, after[path])[1]
 
@@ -134,19 +136,44 @@ def test_a_glob_after_a_flag_costs_no_hosts_run(project, flag, hosts):
     assert everything() == before
 
 
-def test_a_merge_is_made_again_in_its_place(project):
+def test_the_same_merge_is_made_again_from_newer_or_more_files(project):
     a, b, c = fleet(project, *"abc")
-    project.write("unmarked.json", saved.render(merge([saved.load(a), saved.load(b)])))
-    shutil.copy(c, "copy.json")
-    for inputs, output in [
-        ([a], "m.json"),
-        ([b], "m.json"),
-        ([b, c], "m.json"),
-        ([c], "unmarked.json"),
-        ([b, c], "copy.json"),
-    ]:
-        assert main(["report", *inputs, "--json", output]) == 0
-        assert len(saved.load(output).hosts) == len(inputs)
+    assert main(["report", a, b, "--json", "out/m.json"]) == 0
+    project.write(a, saved.render(run(case(outcome=FAILED), on=host("a"))))
+    assert main(["report", a, b, c, "--json", "out/m.json"]) == 1
+    assert len(saved.load("out/m.json").hosts) == 3
+
+
+@pytest.mark.parametrize("merged_from", [(), ["gone.json", "also-gone.json"]], ids=["release 0.1", "today"])
+def test_an_earlier_merge_is_replaced_only_by_one_that_contains_it(project, merged_from):
+    a, b, c = fleet(project, *"abc")
+    earlier = project.write("m.json", text := saved.render(merge([saved.load(a), saved.load(b)]), merged_from))
+    newer_a = str(project.write("newer.json", saved.render(run(case(seconds=9.0), on=host("a")))))
+    for inputs in ([c], [a, c], [newer_a, b], ["absent"]):
+        assert (main(["report", *inputs, "--json", "m.json"]), earlier.read_text()) == (2, text)
+    assert main(["report", a, b, c, "--json", "m.json"]) == 0
+
+
+def test_a_host_whose_file_has_gone_leaves_a_merge_only_as_a_missing_host(project):
+    a, b = fleet(project, *"ab")
+    project.write("hosts.txt", "a b")
+    assert main(["report", a, b, "--json", "m.json"]) == 0
+    assert main(["report", a, "--json", "m.json"]) == 2
+    assert main(["report", a, "--json", "m.json", "--expect-hosts", "hosts.txt"]) == 1
+
+
+def test_a_run_replaces_a_merge_only_if_that_is_its_baseline(project):
+    project.write("suite.yaml", PARSE)
+    project.write("m.json", saved.render(run(), ["a.json"]))
+    assert main(["run", "suite.yaml", "--json", "m.json"]) == 2
+    assert main(["run", "suite.yaml", "--baseline", "m.json", "--json", "m.json"]) == 0
+
+
+def test_a_new_file_replaces_none_and_repeats_none():
+    names = [write_new("out/a.py", data) for data in (b"one", b"two", b"one", b"two")]
+    assert names == ["out/a.py", "out/a-2.py"] * 2
+    Path("out/a.py").write_text("one, with my notes")
+    assert (write_new("out/a.py", b"one"), Path("out/a.py").read_text()) == ("out/a-3.py", "one, with my notes")
 
 
 def test_a_refused_run_keeps_the_baseline_that_it_would_have_replaced(project):
@@ -181,13 +208,24 @@ def test_a_file_that_is_mounted_into_a_container_is_written_in_place(project):
 
 
 @linux
-def test_saved_results_have_a_size_limit(project, capsys, monkeypatch):
-    os.truncate(project.write("large.json", "{"), saved.MAX_BYTES + 1)
-    for path in ("/dev/zero", "large.json"):
-        assert main(["report", path]) == 2 and "at most 1 GiB" in capsys.readouterr().err
-    monkeypatch.setattr(saved, "MAX_BYTES", 3 * saved.CHUNK)
-    with pytest.raises(saved.NotResults, match="at most"):
+def test_saved_results_have_limits_of_size_and_depth(project, capsys, monkeypatch):
+    monkeypatch.setattr(stored_files, "WRITER_WAIT", 0)
+    os.truncate(project.write("large.json", "{"), saved.LIMITS.size + 1)
+    project.write("deep.json", saved.render(run(case(values={"a": json.loads("[" * 200 + "]" * 200)}))))
+    os.mkfifo("pipe")
+    refusals = {"large.json": "at most 1 GiB", "deep.json": "100 levels", "/dev/zero": "not JSON", "pipe": "not JSON"}
+    for path, why in refusals.items():
+        assert main(["report", path]) == 2 and why in capsys.readouterr().err
+    monkeypatch.setattr(saved, "LIMITS", replace(saved.LIMITS, size=3 * stored_files.CHUNK))
+    with pytest.raises(saved.NotResults, match="at most 3 MiB"):
         saved.load("/dev/urandom")
+
+
+@linux
+def test_saved_results_may_come_through_a_pipe(project):
+    (path,) = fleet(project, "a")
+    with subprocess.Popen(["cat", path], stdout=subprocess.PIPE) as cat:
+        assert main(["report", f"/dev/fd/{cat.stdout.fileno()}"]) == 0
 
 
 def test_the_merge_of_the_other_ranks_does_not_replace_a_ranks_own_file(project):

@@ -34,7 +34,7 @@ def test_what_is_saved_fits_the_schema_and_reads_back_equal(results):
 def test_the_schema_names_every_field():
     for record, name in [(CaseResult, "case"), (Host, "host"), (Diagnosis, "diagnosis"), (Difference, "finding")]:
         assert {field.name for field in fields(record)} == set(SCHEMA["$defs"][name]["properties"])
-    assert set(json.loads(render(run(), derived=True))) == set(SCHEMA["properties"])
+    assert set(json.loads(render(run(), ["a.json"]))) == set(SCHEMA["properties"])
 
 
 def contains(whole, part):

@@ -47,7 +47,7 @@ def _lead(leader: Leader, request: Request, work: Work, destinations: Destinatio
     try:
         begin(destinations, request.suites, so_far())
         checkpoint = Checkpoint(leader.finished_cases, lambda: destinations.write_so_far(so_far()))
-        leader.stop.watchers.append(checkpoint.tick)
+        leader.stop.watchers += [destinations.restore, checkpoint.tick]
         refusal = _take_part(leader, request, work, folder, listener)[1]
         results = leader.gather(listener)
         leader.stop.watchers.remove(checkpoint.tick)

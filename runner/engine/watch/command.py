@@ -41,6 +41,7 @@ class Watching:
         self._redact.learn_words(command)
         if self._workload:
             self._workload.claim(self._destinations.overwrite, [*command, *self._destinations.files(Results(()))])
+            self._workload.reserve()
         begin(self._destinations, command, Results((STILL_RUNNING,), started=self._started))
         with catching_interrupts() as stop, Session(self._settings, self._machine) as session:
             self._session, session.on_fault = session, self._tell
@@ -64,7 +65,8 @@ class Watching:
                 self._log.finished(case)
             self._log.ended(results)
             if self._workload:
-                self._log.line(f"{'workload':<10}", self._workload.path)
+                empty = "" if session.findings.workload else "  (the job made no call to keep)"
+                self._log.line(f"{'workload':<10}", self._workload.path + empty)
             self._log.delivered(stop)
         return results.exit_code
 
@@ -73,11 +75,12 @@ class Watching:
         hosts = []
         for rank in dict.fromkeys(case.rank for case in cases):
             devices = {case.device: names.get(case.device, "") for case in cases if case.rank == rank and case.device}
-            hosts.append(Host(socket.gethostname(), rank, self._machine(), devices))
+            hosts.append(Host(socket.gethostname(), rank, self._session.facts(rank), devices))
         seconds = time.monotonic() - self._clock
         return self._redact(Results(tuple(cases), tuple(hosts), self._started, seconds, self._strict))
 
     def _save_so_far(self) -> None:
+        self._destinations.restore()
         findings, now = self._session.findings, time.monotonic()
         if findings.news != self._saved[0] or now > self._saved[1] + REFRESH:
             self._saved = findings.news, now
@@ -88,14 +91,17 @@ class Watching:
                     self._save_workload()
 
     def _save_workload(self) -> None:
-        if self._workload:
-            self._workload.write(self._session.findings.workload.text(self._session.findings.torch))
+        """A job that has made no call, as one that fails at its start, leaves an earlier workload in place."""
+        findings = self._session.findings
+        if self._workload and (findings.workload or not self._workload.head()):
+            self._workload.write(findings.workload.text(findings.torch))
 
     def _tell(self, fault: Fault) -> None:
         of_rank = "" if fault.rank is None else f" of rank {fault.rank}"
         self._log.line("runner: ", f"FAULT on {fault.device}{of_rank}")
         self._log.line("", self._redact(fault.message), 2)
-        for found in diagnoses(fault.message, fault.device, self._session.findings.torch, self._machine()):
+        facts = self._session.facts(fault.rank)
+        for found in diagnoses(fault.message, fault.device, self._session.findings.torch, facts):
             self._log.line(f"{'fix':<7}", self._redact(found.fix), 2)
 
     def _refuse(self, message: str) -> ExitCode:

@@ -6,14 +6,14 @@ Shrinking tries shapes that a kernel may crash on, which must not happen inside 
 import json
 import re
 import subprocess
+import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
-from runner.core.watching import SESSION, in_any_python
+from runner.core.watching import SESSION, cipher, in_any_python
 from runner.engine.watch.findings import Fault
-from runner.report import kinds
-from runner.report.outputs import DestinationError, Output
+from runner.report.outputs import why, write_new
 
 FOLDER = "runner-results"
 MOST = 4
@@ -21,12 +21,14 @@ PATIENCE = 300  # seconds for one
 
 
 class Reproducers:
-    def __init__(self) -> None:
+    def __init__(self, key: str) -> None:
+        """`key` decrypts what a process of the job has saved about itself."""
+        self._key = key
         self._alike: dict[tuple[str, ...], list[Fault]] = {}  # the faults that one script serves
         self._waiting: list[list[Fault]] = []
         self._postponed: list[list[Fault]] = []
-        self._running: tuple[list[Fault], subprocess.Popen[bytes], float] | None = None
-        self._names: set[str] = set()
+        self._running: tuple[list[Fault], subprocess.Popen[bytes], float, IO[bytes]] | None = None
+        self._output = ""  # what the last process printed
         self.troubles: dict[str, str] = {}
 
     @property
@@ -58,20 +60,25 @@ class Reproducers:
 
     def stop(self) -> None:
         if self._running:
-            self._running[1].kill()
-            self._running[1].wait()
+            _, process, _, log = self._running
+            process.kill()
+            process.wait()
+            with log:
+                log.seek(0)
+                self._output = log.read().decode(errors="replace").strip()
             self._running = None
 
     def _start(self, faults: list[Fault]) -> None:
         example = Path(faults[0].example)
         try:
-            like = json.loads(example.with_suffix(".json").read_bytes())
+            encrypted = example.with_suffix(".process")
+            like = json.loads(cipher(encrypted.read_bytes(), self._key, encrypted))
             command = in_any_python(like["python"], "worker.watch.reproducer", str(example), str(faults[0].error))
             env = {name: value for name, value in like["env"].items() if name != SESSION}
-            with example.with_suffix(".log").open("wb") as log:
-                streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-                process = subprocess.Popen(command, env=env, cwd=like["folder"], start_new_session=True, **streams)  # type: ignore[call-overload]
-            self._running = faults, process, time.monotonic() + PATIENCE
+            log = tempfile.TemporaryFile()  # noqa: SIM115  # it has no name, so a kill leaves nothing of it
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            process = subprocess.Popen(command, env=env, cwd=like["folder"], start_new_session=True, **streams)  # type: ignore[call-overload]
+            self._running = faults, process, time.monotonic() + PATIENCE, log
         except (OSError, ValueError) as error:
             self.troubles[f"making a reproducer for {faults[0].op}"] = str(error)
 
@@ -82,20 +89,16 @@ class Reproducers:
             text = example.with_suffix(".py").read_text(encoding="utf-8")
         except OSError:
             if last_try:
-                self.troubles[doing] = example.with_suffix(".log").read_text(errors="replace").strip() or "it crashed"
+                self.troubles[doing] = self._output or "it crashed"
             else:
                 self._postponed.append(faults)
             return ""
         stem = re.sub(r"\W+", "", faults[0].op.removeprefix("aten.")).strip("_")
-        for number in range(1, 100):
-            path = f"{FOLDER}/repro-{stem}{f'-{number}' * (number > 1)}.py"
-            with suppress(DestinationError):  # a file of the user's is in the way
-                if path not in self._names:
-                    (output := Output(path, kinds.REPRODUCER)).claim()
-                    output.write(text)
-                    self._names.add(path)
-                    for fault in faults:
-                        fault.reproducer = path
-                    return path
-        self.troubles[doing] = f"cannot write in {FOLDER}"
-        return ""
+        try:
+            path = write_new(f"{FOLDER}/repro-{stem}.py", text.encode())
+        except OSError as error:
+            self.troubles[doing] = f"cannot write in {FOLDER}: {why(error)}"
+            return ""
+        for fault in faults:
+            fault.reproducer = path
+        return path

@@ -12,11 +12,12 @@ from typing import Any
 
 from runner.accelerators.hardware import tables
 from runner.core.results import CaseResult, Outcome
-from runner.core.watching import HOOK, JOURNAL, SESSION, SETTINGS, STARTUP, Settings
+from runner.core.watching import JOURNAL, KEY, SESSION, SETTINGS, STARTUP, Settings
 from runner.engine.watch.cases import device_cases, job_case
 from runner.engine.watch.findings import Fault, Findings
 from runner.engine.watch.job import Job
 from runner.engine.watch.reproducers import Reproducers
+from runner.machine import SOFTWARE
 
 POLL = 0.05
 LOST = (
@@ -32,7 +33,8 @@ class Session:
         vendors = {kind: known.get("fast_float32", []) for kind, known in tables()["out_of_tree"].items()}
         self._settings, self._machine = replace(settings, fast_float32=vendors), machine
         self._folder = Path(tempfile.mkdtemp(prefix="runner-watch-"))
-        self._reproducers = Reproducers()
+        self._key = os.urandom(32).hex()
+        self._reproducers = Reproducers(self._key)
         self._started = self._ended = time.monotonic()
         self._stopped = False
         self.findings = Findings(self._folder / JOURNAL)
@@ -50,7 +52,7 @@ class Session:
         """Raises OSError if it cannot be started."""
         (self._folder / SETTINGS).write_text(json.dumps(asdict(self._settings)))
         path = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
-        ours = {"PYTHONPATH": path, SESSION: str(self._folder), HOOK: str(STARTUP / "_runner_startup.py")}
+        ours = {"PYTHONPATH": path, SESSION: str(self._folder), KEY: self._key}
         self.job = Job(command, os.environ | ours, folder)
 
     def wait(self, *meanwhile: Callable[[], object]) -> None:
@@ -72,8 +74,20 @@ class Session:
             time.sleep(POLL)
         self.findings.troubles |= self._reproducers.troubles
 
+    def facts(self, rank: int | None = None) -> dict[str, Any]:
+        """The machine's facts, with the job's versions of Python and packages in the place of ours.
+
+        A launcher may have another Python than the processes that it starts, so the last process to import torch
+        counts: of those that ran ops for this rank, if any did. There are no versions until one has imported it.
+        """
+        software, devices = self.findings.software, self.findings.devices
+        working = {process for (its, _), tally in devices.items() if its == rank for process in tally.processes}
+        processes = [process for process in software if process in working] or list(software)
+        versions = software[processes[-1]] if processes else {}
+        return {name: fact for name, fact in self._machine().items() if name not in SOFTWARE} | versions
+
     def cases(self) -> list[CaseResult]:
-        cases = device_cases(self.findings, self._machine())
+        cases = device_cases(self.findings, self.facts())
         if (code := self.job.process.returncode) is None:
             return cases
         job = job_case(self.findings, code, self._stopped, self._ended - self._started)

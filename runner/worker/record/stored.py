@@ -13,8 +13,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from runner.core.resources import SCHEMAS
-from runner.report.outputs import why
-from runner.report.records import TENSORS_KEY, files_of
+from runner.report.outputs import DestinationError, why
+from runner.report.records import DESCRIPTION_LIMITS, TENSORS_KEY, TENSORS_LIMITS, files_of, read_description
 from runner.worker.record.sketch import SIDE
 from runner.worker.record.trace import SECTIONS, Sketch, Trace
 
@@ -43,21 +43,23 @@ def write(record: Record, path: str, overwrite: bool) -> None:
         values = [one.values for one in record.trace[section].values()]
         tensors[section] = torch.stack(values) if values else torch.zeros(0, SIDE**2)
     described, held = files_of(path)
-    for output in (described, held):
+    description, data = json.dumps(text, indent=1) + "\n", save(tensors, {TENSORS_KEY: _digest(text, tensors)})
+    for output, size, limits in ((described, len(description), DESCRIPTION_LIMITS), (held, len(data), TENSORS_LIMITS)):
         output.claim(overwrite)
-    held.write(save(tensors, {TENSORS_KEY: _digest(text, tensors)}))
-    described.write(json.dumps(text, indent=1) + "\n")
+        if size > limits.size:  # it could never be read
+            raise DestinationError(f"{output.path} would be {limits.too_large}; give the model smaller inputs")
+    held.write(data)
+    described.write(description)
 
 
 def read(path: str) -> Record:
-    described, held = (Path(output.path) for output in files_of(path))
+    held = Path(files_of(path)[1].path)
     try:
-        text = json.loads(described.read_bytes())
+        text = read_description(path)
         if isinstance(text, dict) and type(text.get("format")) is int and text["format"] > FORMAT:
             raise Unusable(f"has format {text['format']}, and this version of runner reads {FORMAT}; upgrade it")
         for error in Draft202012Validator(json.loads((SCHEMAS / "record.schema.json").read_bytes())).iter_errors(text):
             raise ValueError(f"{error.json_path}: {error.message[:100]}")
-        held.stat()  # safetensors does not name a file that it misses
         with safe_open(held, "pt") as file:
             digest = (file.metadata() or {}).get(TENSORS_KEY)
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118  # it is no mapping
@@ -65,7 +67,7 @@ def read(path: str) -> Record:
         raise Unusable(f"is missing: there is no {Path(error.filename).name}") from None
     except OSError as error:
         raise Unusable(f"cannot be read: {why(error)}") from None
-    except (ValueError, RecursionError, SafetensorError) as error:
+    except (ValueError, SafetensorError) as error:
         raise Unusable(f"is damaged: {error}") from None
     if digest != _digest(text, tensors):
         raise Unusable(f"is damaged: it and {held.name} do not match their checksum")

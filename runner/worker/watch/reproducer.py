@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.core.redaction import Redactor
 from runner.core.trusted import trusted
 from runner.worker.verify.compare import worst
 from runner.worker.verify.exact import as_real
@@ -257,7 +258,8 @@ def _story(example: Example, only_in_job: bool) -> str:
     device = torch.device(example.device)
     with suppress(Exception):
         rare += f" The device is: {getattr(torch, device.type).get_device_name(device.index)}.".replace('"', "")
-    if variables := [f"{name}={value}" for name, value in sorted(os.environ.items()) if VARIABLES.fullmatch(name)]:
+    redact, names = Redactor(), sorted(filter(VARIABLES.fullmatch, os.environ))
+    if variables := [f"{name}={redact.variable(name, os.environ[name])}" for name in names]:
         rare += f" It ran with {' '.join(variables)} in the environment.".replace('"', "")
     text = f"Found by `runner watch`, with torch {torch.__version__}. {values}{rare} "
     return textwrap.fill(text + "It exits 1 while the fault is there, and 0 once it is gone.", LINE).replace("\\", "/")

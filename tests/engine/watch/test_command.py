@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 from xml.etree import ElementTree
 
@@ -96,6 +97,23 @@ def test_killing_the_command_ends_the_job_and_leaves_a_red_report(project):
         process.kill()
         assert process.stdout.read() == ""  # it ends once no process holds the pipe
     assert errors_in_junit(project)
+
+
+@posix
+def test_a_job_saves_its_report_again_when_a_later_one_takes_the_name(project):
+    with running(project, "print('ready', flush=True); input()"):
+        assert watch(project, sys.executable, "-c", "exit(7)").code == 1
+        moved, deadline = project.folder / "runner-results" / "junit-2.xml", time.monotonic() + 60
+        while not (moved.exists() and "unfinished" in moved.read_text()):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+    assert errors_in_junit(project) == ["the job exited with code 7"]
+
+
+def test_a_job_that_makes_no_call_leaves_the_last_workload(project):
+    earlier = project.write("calls.json", text := '{"format": 1, "kind": "workload", "calls": ["many"]}')
+    assert watch(project, sys.executable, "-c", "exit(1)", flags=["--save-workload", "calls.json"]).code == 1
+    assert earlier.read_text() == text
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import torch
 
 from runner import Failure, Skip
 from runner.core.contract import Context
+from runner.core.stored_files import Limits
 from runner.report.records import path_of
 from runner.testing import run_check
 from runner.worker.models import load_model
@@ -136,6 +137,13 @@ def test_a_case_that_fails_is_not_recorded_but_says_what_moved(case):
     case("record")
     with pytest.raises(Failure, match="its own failure\nthe model has moved"):
         case("against", upgrade="scaled", check=failing)
+
+
+def test_a_record_that_would_be_too_large_to_read_is_not_written(case, monkeypatch):
+    monkeypatch.setattr("runner.worker.record.stored.TENSORS_LIMITS", Limits(size=100))
+    with pytest.raises(OSError, match="would be too large"):
+        case("record")
+    assert not case.json.parent.exists()
 
 
 def test_a_record_of_format_1_still_holds(case):

@@ -67,7 +67,16 @@ def test_a_sum_that_only_terms_of_one_sign_show_is_still_made_up(watched):
 def test_it_names_the_variables_that_choose_kernels(watched, monkeypatch):
     monkeypatch.setattr("runner.worker.verify.blame._variable", lambda _: None)  # that starts processes
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
-    assert "NVIDIA_TF32_OVERRIDE=1" in script_for(watched, torch.randn(4).sin, in_float32("sin"))
+    monkeypatch.setenv("MKL_PASSWORD", "hunter2")
+    monkeypatch.setenv("CUDNN_MIRROR", "https://me:swordfish@example.org")
+    script = script_for(watched, torch.randn(4).sin, in_float32("sin"))
+    assert "NVIDIA_TF32_OVERRIDE=1" in script
+    assert "hunter2" not in script and "swordfish" not in script
+
+
+def test_made_up_values_are_not_the_jobs_own(watched):
+    script = script_for(watched, torch.tensor([739173]).neg, lambda: faulty("neg", lambda out: out + 1))
+    assert "Its values are made up" in script and "739173" not in script
 
 
 def test_a_complex_result_of_real_arguments(watched):

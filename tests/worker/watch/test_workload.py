@@ -1,6 +1,8 @@
 """From a job's calls to a file, and back to a check of any machine."""
 
 import json
+import os
+import re
 import sys
 
 import pytest
@@ -10,7 +12,7 @@ from torch import nn
 from runner import Failure, Skip
 from runner.core.documents.problems import SuiteError
 from runner.core.trusted import is_trusted
-from runner.core.workload import MOST_OF_AN_OP, Workload, read_calls
+from runner.core.workload import LIMITS, MOST_HELD, MOST_OF_AN_OP, Workload, read_calls
 from runner.testing import faulty, run_check
 from runner.worker.modes import Ops
 from runner.worker.watch.faults import Faults
@@ -60,9 +62,57 @@ def test_the_call_at_which_the_job_is_stopped_is_kept(watched, monkeypatch):
 def test_the_file_holds_ranges_and_no_data(watched):
     data = torch.tensor([[0.123456, 7.654321], [3.5, -2.25]])
     text = watched(lambda: data.T.sin(), keep_calls=True).workload.text("")
-    values = {"low": -2.2, "high": 7.7, "mean": 2.3, "std": 3.7}
+    values = {"low": -3.0, "high": 8.0, "mean": 2.0, "std": 3.0}
     tensor = {"dtype": "float32", "shape": [2, 2], "strides": [1, 2], "values": values}
     assert json.loads(text)["calls"] == [{"op": "aten.sin.default", "arguments": {"self": tensor}}]
+
+
+def test_no_exact_value_is_kept_of_a_tensor_or_of_a_number_that_was_read_from_one(watched):
+    def with_data():
+        for value in (7391, -7391, 73.0, 0.0073):
+            data = torch.tensor([value, value])
+            data.neg(), data[0].abs(), data[:1].sign()
+            x, read = torch.ones(2), data[0].item()
+            x * read, x == read, x.clamp(max=read), x.add(x, alpha=read), x.new_full([2], read), x.nan_to_num(read)
+            x * complex(read, read), torch._foreach_mul([x], [read]), torch.arange(read, read + 5)
+        torch.tensor(True).logical_not()
+
+    text = watched(with_data, keep_calls=True).workload.text("")
+    assert len(json.loads(text)["calls"]) > 12
+    assert not re.findall(r".*(?:739\d|73\.0|0\.0073|\"bool\".*mean).*", text)
+
+
+def test_rounded_values_still_make_valid_calls(watched, tmp_path):
+    def with_indices():
+        table, rows = torch.randn(50, 7), torch.arange(39, 50)
+        nn.functional.embedding_bag(rows, table, torch.tensor([0, 5, 11]), include_last_offset=True)
+        nn.functional.cross_entropy(table[:2], torch.tensor([-100, -100]), reduction="sum")
+        table.index_copy(0, torch.arange(33, 44), table[:11] * 2)
+        nn.functional.interpolate(table[None], scale_factor=1.7, mode="linear")
+        nn.functional.layer_norm(table, [7], eps=1e-5).pow(5)
+        torch.arange(1000, 1010)
+
+    text = watched(with_indices, keep_calls=True).workload.text("")
+    values = run_check("kernels", workload=written(tmp_path, text))
+    assert (values["samples"], values["unsupported"]) == (len(json.loads(text)["calls"]), {})
+    for kept in ('"low":0,"high":11', '"high":49', '"low":-100', '"low":0,"high":32', '"scales":1.7', '"eps":1e-05'):
+        assert kept in text
+
+
+def test_the_largest_calls_are_left_out_of_a_file_that_would_be_too_large(tmp_path):
+    workload = Workload()
+    workload.add(SINE, "cpu", True)
+    workload.add({"op": "aten.cat.default", "arguments": {"tensors": "x" * LIMITS.size}}, "cpu", True)
+    assert read_calls(written(tmp_path, workload.text(""))) == [SINE]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs pipes and /dev/zero")
+def test_only_a_regular_file_within_the_size_limit_is_read(tmp_path):
+    os.truncate(large := written(tmp_path, HEAD | {"calls": []}), LIMITS.size + 1)
+    os.mkfifo(pipe := str(tmp_path / "pipe"))
+    for path, says in [(large, "at most 16 MiB"), (pipe, "not a regular file"), ("/dev/zero", "not a regular file")]:
+        with pytest.raises(SuiteError, match=says):
+            run_check("kernels", workload=path)
 
 
 def test_it_stays_small_however_many_shapes_there_are_and_leaves_out_the_hosts_work():
@@ -100,6 +150,9 @@ def test_a_dtype_or_a_size_that_this_device_cannot_hold_is_not_verified(tmp_path
         ("{", {}, "is not a workload"),
         (HEAD | {"format": 2}, {}, "update runner"),
         (HEAD | {"calls": [SINE | {"op": "os.system"}]}, {}, r"damaged: \$.calls\[0\].op"),
+        (HEAD | {"calls": [SINE] * (MOST_HELD + 1)}, {}, "at most 16,384 calls"),
+        (HEAD | {"calls": [SINE | {"arguments": {"self": json.loads("[" * 300 + "]" * 300)}}]}, {}, "16 levels"),
+        (HEAD | {"calls": [SINE | {"arguments": {"self": {"dtype": "bool", "shape": [2**41]}}}]}, {}, "elements"),
         (HEAD | {"calls": [SINE]}, {"dtype": "bf16"}, "no meaning beside `workload`"),
     ],
 )
