@@ -23,6 +23,7 @@ def workload(ctx: Context, *, command: list[str], folder: str, ops: str, overhea
         session.wait()
         session.finish(bool)
         *devices, job = session.cases()
+        ctx.report(**{name: fact for name, fact in session.facts().items() if name in ("python", "packages")})
     counts = sum((Counter({key: case.values.get(key, 0) for key in SUMMED}) for case in devices), Counter[str]())
     passed = [case for case in devices if case.outcome is Outcome.PASSED and case.target]
     ctx.report(**{key: counts[key] for key in SUMMED}, **job.values)
