@@ -2,10 +2,12 @@
 
 import os
 from dataclasses import replace
+from typing import Any
 
 from runner.core.documents.problems import Problem, Problems, Source
+from runner.core.stored_files import OverLimit
 from runner.report.outputs import DestinationError
-from runner.report.records import files_of, path_of
+from runner.report.records import files_of, path_of, read_description
 from runner.suite.plan import Case, Plan
 
 
@@ -26,6 +28,13 @@ def with_records(plan: Plan, overwrite: bool) -> Plan:
             raise refuse(flag, "no selected case has a record; those of `forward`, `backward` and `generate` do")
     if request.against and not os.path.isdir(request.against):  # noqa: PTH112  # never raises
         raise refuse("--against", f"there is no folder {request.against}; make the record with --record")
+    for path in dict.fromkeys(filter(None, (case.recording.get("against") for case in cases))):
+        try:
+            read_description(path)
+        except OverLimit as error:
+            raise refuse("--against", f"a file of the record {path} is {error}") from None
+        except (OSError, ValueError):
+            pass  # a record that is missing or damaged fails only its own case
     for path in dict.fromkeys(filter(None, (case.recording.get("record") for case in cases))):
         try:
             for output in files_of(path):
@@ -41,7 +50,14 @@ def _with_record(plan: Plan, case: Case, overwrite: bool) -> Case:
         return case
     name, request = plan.redact(replace(case, target=None).name), plan.request
     paths = {"record": request.record, "against": request.against}
-    recording = {key: path_of(folder, name) if folder else None for key, folder in paths.items()}
-    return replace(
-        case, recording=recording | {"case": name, "keeps": case.entry.check.records, "overwrite": overwrite}
-    )
+    recording: dict[str, Any] = {key: path_of(folder, name) if folder else None for key, folder in paths.items()}
+    recording |= {"case": name, "keeps": case.entry.check.records, "overwrite": overwrite}
+    return replace(case, recording=recording, options=_without_secret_prompts(plan, case.options))
+
+
+def _without_secret_prompts(plan: Plan, options: dict[str, Any]) -> dict[str, Any]:
+    """Replace the secrets in a model's prompts before the case runs, as its record keeps their text and tokens."""
+    model = options.get("model")
+    if not isinstance(model, dict) or "prompts" not in model:
+        return options
+    return options | {"model": model | {"prompts": plan.redact(model["prompts"])}}

@@ -16,7 +16,7 @@ SUITE, CHECK = "watch", "workload"
 NOTABLE = 0.01  # of the job's time: an op of torch's own that could not be checked is a warning from here
 NO_TORCH = (
     "no process of the job was seen to import torch; if one did, it ran in a container or on another host, or its "
-    "Python is older than 3.10, or PYTHONPATH was replaced or ignored where runner is not installed"
+    "Python is older than 3.10, or it ran with `python -I`, or PYTHONPATH was replaced where runner is not installed"
 )
 
 

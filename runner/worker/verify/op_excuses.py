@@ -56,6 +56,8 @@ def _by_nan_or_infinity(mismatch: Mismatch) -> Excuse | None:
         return None
     found, expected = mismatch.found, mismatch.expected
     explained = _depending_on(mismatch, Tensor.isnan if found.is_floating_point() else unusual)
+    if mismatch.call.info.kind is Kind.POINTWISE:
+        explained |= _in_a_part_with(mismatch, Tensor.isnan)
     if found.is_floating_point():
         spread = ~found.double().isfinite() & _in_a_part_with(mismatch, unusual)
         saturated = expected.isinf() & (found.double() * expected.sign() >= torch.finfo(found.dtype).max)
@@ -89,10 +91,16 @@ def _by_overflow(mismatch: Mismatch) -> Tensor:
 
 def _by_huge_logits(mismatch: Mismatch) -> Tensor:
     """Attention's backward pass takes its weights from a rounded logsumexp, which in a diverged head means nothing."""
-    logsumexp = _inputs(mismatch).get(("logsumexp", 0))
-    if logsumexp is None:
+    inputs = _inputs(mismatch)
+
+    def huge(values: Tensor) -> Tensor:
+        if values is inputs.get(("logsumexp", 0)):  # a negative one comes from a mask
+            return finite(values) > HUGE_LOGIT
+        return (finite(values).abs() > HUGE_LOGIT) & any(values is inputs.get((name, 0)) for name in ("query", "key"))
+
+    if ("logsumexp", 0) not in inputs:
         return torch.zeros_like(mismatch.expected, dtype=torch.bool)
-    return _in_a_part_with(mismatch, lambda values: (finite(values) > HUGE_LOGIT) & (values is logsumexp))
+    return _in_a_part_with(mismatch, huge)
 
 
 def _by_fast_convolution(mismatch: Mismatch) -> Tensor:

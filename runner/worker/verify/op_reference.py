@@ -152,7 +152,7 @@ class OpReference:
                     yield Sensitivity(each, rms, scale, typical)
 
     def jumping(self, name: str) -> Tensor:
-        """The elements that the nudges made so far have thrown far off. No multiple of a rounding bounds their error."""
+        """The elements that a nudge has thrown far off. No multiple of a rounding bounds their error."""
         result = finite(self.results[name])
         jumping, reach = torch.zeros_like(result, dtype=torch.bool), FAR * (result.abs() + _rms(result))
         for nudged in self._nudged:
