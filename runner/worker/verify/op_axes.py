@@ -92,6 +92,12 @@ def _along_one(info: OpInfo, bound: Bound) -> Iterator[Split]:
         yield Split(cut, {EVERY: axes}, ((math.prod(bound.get("input_sizes", [0])), axes.values()),))
 
 
+def _stacked(info: OpInfo, bound: Bound) -> Iterator[Split]:
+    count = bound["tensors"][0].ndim
+    new = bound["dim"] % (count + 1)
+    yield Split({"tensors": _leading(count)}, {EVERY: {dim + (dim >= new): dim for dim in range(count)}})
+
+
 def _spatial(info: OpInfo, bound: Bound) -> Iterator[Split]:
     axes = _leading(bound[info.arguments[0]].ndim - int(re.findall(r"(\d)d", info.name)[0]))
     yield Split(_tensors(bound, axes) | _present(bound, "input_size", axes), {EVERY: axes})
@@ -185,6 +191,7 @@ WAYS: tuple[tuple[str, Callable[[OpInfo, Bound], Iterator[Split]]], ...] = (
     ("(new_)?(zeros|ones|full)", _filled),
     (REDUCING, _reduction),
     (ALONG_ONE, _along_one),
+    ("stack", _stacked),
     (SPATIAL, _spatial),
     ("(native_layer|_fused_rms)_norm(_backward)?", _layer_norm),
     ("native_group_norm(_backward)?", _group_norm),

@@ -43,6 +43,7 @@ WORK = {
     "max": ("aten.max", lambda: drawn(30, 20, 25).max(-2).values),
     "softmax": ("aten._softmax", lambda: drawn(1, 90, 70).softmax(-1)),
     "cat": ("aten.cat", lambda: torch.cat([drawn(50, 40), drawn(50, 70)], 1)),
+    "stack": ("aten.stack", lambda: torch.stack([drawn(50, 40), drawn(50, 40)], 1)),
     "slice": ("aten.slice_backward", lambda: drawn(50, 40, 9)[:, 3:]),
     "zeros": ("aten.zeros", lambda: torch.zeros(90, 100)),
     "layer_norm": ("aten.native_layer_norm", lambda: functional.layer_norm(drawn(1, 70, 90), [90], drawn(90))),
