@@ -41,7 +41,7 @@ HEADLINES = {
     "tpu-ordinals": ("devices", "layouts"),
     "train": ("initial_loss", "final_loss"),
     "transfer": ("pairs", "to_device", "to_host"),
-    "workload": ("ops", "distinct"),
+    "workload": ("coverage", "ops", "distinct"),
 }
 MAX_HEADLINE_VALUES = 4
 CHARTED = ("layers", "samples")  # too long to list; the page draws them
@@ -76,6 +76,8 @@ def quantity(name: str, value: Any) -> str:
     """A reported value, with its unit where it is a rate or a size."""
     if name in SIZES and type(value) is int and 1024 <= value < 2**50:
         return format_bytes(value, ".1f")
+    if name == "coverage" and type(value) is float:
+        return f"{value:g}"
     if name in RATES:
         return f"{f'{value:.2g}' if type(value) is float and value < 1 else figure(value)} {RATES[name]}"
     return figure(value)
@@ -166,7 +168,18 @@ def verified(results: Results) -> str:
     """The devices that were verified, by name, then what did pass on the others."""
     found = results.verified_devices()
     parts = [_whole_devices(results, found), _in_part(results, found), _by_jobs(results)]
-    return "; ".join(filter(None, parts)) or "no device"
+    devices = "; ".join(filter(None, parts)) or "no device"
+    return "; ".join(filter(None, [devices, _coverage(results)]))
+
+
+def _coverage(results: Results) -> str:
+    """The coverage of each `workload` case, or that of a watched job. Of several watched jobs, the lowest."""
+    measured = [case for case in results.cases if type(case.values.get("coverage")) in (int, float)]
+    watched = [case.values["coverage"] for case in measured if case.check == "job"]
+    in_suites = [case for case in measured if case.check == "workload" and not case.device]
+    parts = [f"coverage {min(watched):g}"] if watched else []
+    parts += [f"coverage {case.values['coverage']:g} in {case.name}" for case in in_suites]
+    return some(parts, 4, "; ")
 
 
 def _by_jobs(results: Results) -> str:

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from runner.core.excuses import Cause
 from runner.core.rank_names import with_rank
 from runner.core.results import CaseResult, Diagnosis, Outcome
+from runner.engine.watch.coverage import ENOUGH, Work, of_rank
 from runner.engine.watch.findings import Fault, Findings, Tally, Where
 from runner.machine.diagnose import diagnose_op
 
 SUITE, CHECK = "watch", "workload"
-NOTABLE = 0.01  # of the job's time: an op of torch's own that could not be checked is a warning from here
 NO_TORCH = (
     "no process of the job was seen to import torch; if one did, it ran in a container or on another host, or its "
     "Python is older than 3.10, or it ran with `python -I`, or PYTHONPATH was replaced where runner is not installed"
@@ -22,26 +21,23 @@ NO_TORCH = (
 
 def device_cases(findings: Findings, machine: dict[str, Any]) -> list[CaseResult]:
     """A process without a rank, such as a launcher, counts for the lowest."""
-    faults = findings.faults
-    places = dict.fromkeys([*findings.devices, *((fault.rank, fault.device) for fault in faults)])
-    lowest = lowest_rank(findings)
-    merged: dict[Where, list[Where]] = {}
-    for rank, device in places:
-        merged.setdefault((lowest if rank is None else rank, device), []).append((rank, device))
+    faults, merged, by_rank = findings.faults, _merged_places(findings), _work_by_rank(findings)
     cases = []
     for (rank, device), parts in sorted(
         merged.items(), key=lambda item: (item[0][0] or 0, item[0][1] == "cpu", item[0])
     ):
         tallies = [findings.devices[part] for part in parts if part in findings.devices]
         own = [fault for fault in faults if (fault.rank, fault.device) in parts]
-        case = _of_device(device, tallies, own, findings)
+        case = _of_device(device, tallies, by_rank[rank][device], own, findings)
+        if case.outcome is Outcome.PASSED:
+            case = _if_covered(case, by_rank[rank])
         # A rank that only draws its random numbers on the CPU has nothing there to verify.
         idle = case.outcome is Outcome.SKIPPED and not case.warnings and len(merged) > 1
         if own:
             case = replace(case, diagnoses=diagnoses(case.message, device, findings.torch, machine))
         cases += [] if idle else [ranked(case, rank)]
     if cases:
-        return [replace(case, target="") if _beside_the_point(case, cases) else case for case in cases]
+        return cases
     why = "the job ran no op of torch" if findings.torch else NO_TORCH
     return [CaseResult(CHECK, SUITE, CHECK, Outcome.SKIPPED, "auto", message=f"nothing was checked: {why}")]
 
@@ -59,7 +55,9 @@ def job_case(findings: Findings, code: int, stopped: bool, seconds: float) -> Ca
     warnings = tuple(
         f"runner failed at {doing}, and left that out: {text.splitlines()[-1]}" for doing, text in troubles
     )
-    case = CaseResult("job", SUITE, "job", outcome, seconds=seconds, message=message, values={"exit_code": code})
+    shares = [share for devices in _work_by_rank(findings).values() if (share := of_rank(devices)) is not None]
+    values = {"exit_code": code, "coverage": min(shares, default=0.0)}
+    case = CaseResult("job", SUITE, "job", outcome, seconds=seconds, message=message, values=values)
     return ranked(replace(case, warnings=warnings, stderr="\n".join(findings.troubles.values())), lowest_rank(findings))
 
 
@@ -76,22 +74,44 @@ def diagnoses(message: str, device: str, torch: str, machine: dict[str, Any]) ->
     return diagnose_op(message, device.partition(":")[0], machine | {"packages": {"torch": torch}})
 
 
-def _beside_the_point(case: CaseResult, cases: Sequence[CaseResult]) -> bool:
-    """A pass on the CPU verifies nothing for a rank on whose accelerators nothing could be checked."""
-    outcomes = {other.outcome for other in cases if other.rank == case.rank and other.device != "cpu"}
-    return case.outcome is Outcome.PASSED and outcomes == {Outcome.SKIPPED}
+def _merged_places(findings: Findings) -> dict[Where, list[Where]]:
+    """For each rank and device that gets a case, the places in the journal that count for it."""
+    lowest = lowest_rank(findings)
+    merged: dict[Where, list[Where]] = {}
+    for rank, device in dict.fromkeys([*findings.devices, *((fault.rank, fault.device) for fault in findings.faults)]):
+        merged.setdefault((lowest if rank is None else rank, device), []).append((rank, device))
+    return merged
 
 
-def _of_device(device: str, tallies: Sequence[Tally], faults: Sequence[Fault], findings: Findings) -> CaseResult:
+def _work_by_rank(findings: Findings) -> dict[int | None, dict[str, Work]]:
+    """The work on each device of each rank, with all its processes added up."""
+    by_rank: dict[int | None, dict[str, Work]] = {}
+    for (rank, device), parts in _merged_places(findings).items():
+        tallies = [findings.devices[part] for part in parts if part in findings.devices]
+        by_rank.setdefault(rank, {})[device] = sum((work for tally in tallies for work in tally.work.values()), Work())
+    return by_rank
+
+
+def _if_covered(case: CaseResult, devices: dict[str, Work]) -> CaseResult:
+    """Turn a pass into a skip if too little is verified of the work on its device, or of its rank's."""
+    if (coverage := case.values["coverage"]) < ENOUGH:
+        message = f"the coverage on {case.device} is {coverage:g}"
+    elif (coverage := of_rank(devices) or 0) < ENOUGH:
+        message = f"the ops that were checked on {case.device} are right, but the job's coverage is {coverage:g}"
+    else:
+        return case
+    return replace(case, outcome=Outcome.SKIPPED, message=f"inconclusive: {message}, and {ENOUGH} is needed")
+
+
+def _of_device(
+    device: str, tallies: Sequence[Tally], work: Work, faults: Sequence[Fault], findings: Findings
+) -> CaseResult:
     counts = sum((tally.counts for tally in tallies), Counter[str]())
     times = sum((findings.times[process] for process in set().union(*(t.processes for t in tallies))), Counter[str]())
     own_time = max(times["seconds"] - times["cost"], 1e-9)
-    reasons = {what: why for tally in tallies for what, why in tally.reasons.items()}
-    shares: Counter[str] = Counter()
-    for what, (seconds, whole) in (item for tally in tallies for item in tally.spent.items()):
-        shares[what] += seconds / (own_time if whole else max(times["watched"], seconds, 1e-9))  # type: ignore[assignment]
     error, limit = max((tally.closest for tally in tallies), key=lambda p: p[1] and p[0] / p[1], default=(0, 0))
     values = {
+        "coverage": work.coverage or 0.0,
         "ops": counts["ops"],
         "distinct": counts["distinct"],
         "distinct_seen": counts["seen"],
@@ -99,15 +119,14 @@ def _of_device(device: str, tallies: Sequence[Tally], faults: Sequence[Fault], f
         "calls": counts["calls"],
         "watched": round(min(times["watched"] / own_time, 1), 4),
         "overhead": round(times["cost"] / own_time, 4),
-        "unchecked_ops": {what: str(why) for what, why in reasons.items()},
-        "not_verified": {what: round(min(share, 1), 4) for what, share in shares.most_common()},
+        "unchecked_ops": {what: str(why) for what, why in work.reasons.items()},
+        "not_verified": {what: round(share, 4) for what, share in work.shares.items()},
         "error": error,
         "limit": limit,
     }
     warnings = tuple(
-        f"not verified: {what}, {_percent(share)} of the job's time: {reasons[what]}"
-        for what, share in shares.most_common()
-        if reasons[what].cause is not Cause.RANDOM and (share >= NOTABLE or not what.startswith("aten."))
+        f"not verified: {what}, {_percent(share)} of the tensor work on {device}: {work.reasons[what]}"
+        for what, share in work.shares.items()
     )
     if excused := {op: text for tally in tallies for op, text in tally.excused.items()}:
         values["excused"] = excused
@@ -115,7 +134,7 @@ def _of_device(device: str, tallies: Sequence[Tally], faults: Sequence[Fault], f
         f"{CHECK}[{device}]", SUITE, CHECK, Outcome.PASSED, device, device, values=values, warnings=warnings
     )
     if not faults:
-        nothing = f"nothing that ran on {device} could be checked"
+        nothing = f"inconclusive: nothing that ran on {device} could be checked"
         return case if counts["ops"] else replace(case, outcome=Outcome.SKIPPED, message=nothing)
     first = next((fault for fault in faults if fault.blame), faults[0])
     others = ", ".join(dict.fromkeys(fault.op for fault in faults if fault.op != first.op))
@@ -133,4 +152,4 @@ def _of_device(device: str, tallies: Sequence[Tally], faults: Sequence[Fault], f
 
 
 def _percent(share: float) -> str:
-    return f"{min(share, 1):.0%}" if share >= NOTABLE else "under 1%"
+    return f"{share:.0%}" if share >= 0.01 else "under 1%"

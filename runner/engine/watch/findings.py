@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.core.blame import Blame
-from runner.core.excuses import Cause, ErrorSize, Finding, WhyNot
+from runner.core.excuses import ErrorSize, Finding
 from runner.core.workload import Workload
+from runner.engine.watch.coverage import Work
 
 Where = tuple[int | None, str]  # a rank and a device
 
@@ -34,20 +35,18 @@ class Tally:
     name: str = ""
     counts: Counter[str] = field(default_factory=Counter)
     closest: tuple[float, float] = (0, 0)  # the error that came closest to its limit, and that limit
-    reasons: dict[str, WhyNot] = field(default_factory=dict)  # for what was not verified
     excused: dict[str, str] = field(default_factory=dict)  # the first mismatch of each op that is no fault, and why
-    spent: dict[str, tuple[float, bool]] = field(default_factory=dict)  # its seconds, and whether all were counted
+    work: dict[tuple[int, float], Work] = field(default_factory=dict)  # the latest total of each process
     processes: set[int] = field(default_factory=set)
 
-    def add(self, facts: dict[str, Any]) -> None:
+    def add(self, process: int, facts: dict[str, Any]) -> None:
+        self.processes.add(process)
         self.name = facts.get("name", self.name)
         self.counts.update(facts["counts"])
         pairs = (self.closest, tuple(facts.get("closest", (0, 0))))
         self.closest = max(pairs, key=lambda pair: pair[0] / pair[1] if pair[1] else -1)
-        for what, entry in facts["unverified"].items():
-            self.reasons.setdefault(what, WhyNot(Cause[entry["cause"]], entry["why"]))
-            if entry["seconds"] is not None:
-                self.spent[what] = self.spent.get(what, (0, False))[0] + entry["seconds"], entry["region"]
+        if work := facts.get("work"):
+            self.work[process, work["since"]] = Work.from_journal(work)
 
 
 class Findings:
@@ -97,8 +96,7 @@ class Findings:
             for device, facts in tally.pop("devices").items():
                 self.news += (rank, device) not in self.devices
                 own = self.devices.setdefault((rank, device), Tally())
-                own.add(facts)
-                own.processes.add(process)
+                own.add(process, facts)
             self.times.setdefault(process, Counter()).update(tally)
         if "fault" not in record:
             return None

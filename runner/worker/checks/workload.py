@@ -3,6 +3,7 @@ from collections import Counter
 from runner.core.contract import Context, Failure, Skip, Values, check
 from runner.core.results import Outcome
 from runner.core.watching import Settings
+from runner.engine.watch.coverage import ENOUGH
 from runner.engine.watch.session import Session
 from runner.report.outputs import why
 
@@ -25,7 +26,7 @@ def workload(ctx: Context, *, command: list[str], folder: str, ops: str, overhea
         *devices, job = session.cases()
         ctx.report(**{name: fact for name, fact in session.facts().items() if name in ("python", "packages")})
     counts = sum((Counter({key: case.values.get(key, 0) for key in SUMMED}) for case in devices), Counter[str]())
-    passed = [case for case in devices if case.outcome is Outcome.PASSED and case.target]
+    passed = [case for case in devices if case.outcome is Outcome.PASSED]
     ctx.report(**{key: counts[key] for key in SUMMED}, **job.values)
     ctx.report(devices=sorted({str(case.device) for case in passed}))
     for name in ("unchecked_ops", "not_verified", "excused"):  # an accelerator's entry takes the place of the CPU's
@@ -39,7 +40,7 @@ def workload(ctx: Context, *, command: list[str], folder: str, ops: str, overhea
         raise Failure("\n".join(lines), devices=[case.device for case in failed])
     if job.outcome.bad:
         raise RuntimeError(job.message)
-    if not passed:
-        raise Skip(devices[0].message)
+    if not passed or job.values["coverage"] < ENOUGH:  # one rank's pass says nothing of another's work
+        raise Skip(next(case.message for case in devices if case.outcome is Outcome.SKIPPED))
     closest = max(passed, key=lambda case: case.values["limit"] and case.values["error"] / case.values["limit"])
     return {"error": closest.values["error"], "limit": closest.values["limit"]}

@@ -1,7 +1,8 @@
 """One call of a watched job: what is done before it runs, and after."""
 
+import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from runner.worker.verify.definitions import NoReference
 from runner.worker.verify.exact import position
 from runner.worker.verify.op_call import described, map_arguments, named_results, tensors_among
 from runner.worker.verify.op_check import Check, Place, Sample
-from runner.worker.verify.op_info import OpInfo, Role
+from runner.worker.verify.op_info import ADDING, FUSED_LAYERS, OpInfo, Role
 from runner.worker.verify.op_record import record_of
 from runner.worker.watch.faults import versions_of
 from runner.worker.watch.nonfinite import PARTIAL, SHUNNED, Origin
@@ -29,6 +30,7 @@ PIECE = 2**17  # elements
 LIKELIEST, AMPLE, EVERY = 3, 16, 128  # pieces of a large call: always, while there is time, and for --ops all
 LARGEST = 2**23  # elements of a piece that cannot be cut
 FOOTPRINT = 256  # bytes of the job's own memory for each of those, which keeps ours to about a fifth of it
+LAYER_FOOTPRINT = 64  # the same for a fused layer such as an LSTM, which is often most of its job's work
 KEPT = 2**16  # elements that are copied in case an op in place makes a NaN
 LISTED = 8
 TWICE = 2**22  # elements of a result that may be held a second time
@@ -73,6 +75,8 @@ class Call:
             self._twice(returned)
         elif self.check:
             self._judge(self.check, returned)
+            if self._cancels(self.check):
+                self._check_on_magnitudes()
         if self.carried is not None:
             results = named_results(self.info, self.args, self.kwargs, returned)
             args = self.args if self.before is None else (self.before, *self.args[1:])
@@ -111,6 +115,8 @@ class Call:
         else:
             most = AMPLE if watch.budget.ample and self.reason is not Reason.REPEAT else LIKELIEST
             sample = Sample(PIECE, most, min(LARGEST, _resident() // FOOTPRINT))
+        if self.info.name in FUSED_LAYERS and _float_elements(args) <= _resident() // LAYER_FOOTPRINT:
+            sample = replace(sample, largest=math.inf)  # its workspace is large too, but the reference does not read it
         return Check(self.info, args, self.kwargs, self.device, arithmetic, sample)
 
     def _judge(self, check: Check, returned: Any, suspect: Place | None = None, repeat: bool = False) -> None:
@@ -123,10 +129,10 @@ class Call:
         if check.wrong:
             versions = self.versions if self.versions and not repeat else versions_of(check.args, check.kwargs)
             watch.faults.wrong(check, watch.sources.here(), versions)
+        if check.wrong:  # running it again has shown no excuse
+            watch.journal.work.wrong.add((self.device, name))
         for excused in check.excused:
             watch.journal.excused(self.device, name, excused)
-        if check.why_not:
-            watch.journal.unverified(self.device, name, check.why_not)
         # One result may be all rounding, as the gradient of a bias before a batch norm is, and the others still count.
         conclusive = [measure for measure in check.measures if measure.elements and not measure.inconclusive]
         if check.why_not and check.why_not.cause is Cause.ILL_CONDITIONED and conclusive:
@@ -136,6 +142,25 @@ class Call:
             watch.schedule.checked(self.seen, check.telling, check.why_not)
         if check.measures and not check.why_not:
             watch.journal.compared(self.device, name, worst(*check.measures))
+
+    def _cancels(self, check: Check) -> bool:
+        """Whether the terms of a sum cancel in each call of this kind so far, as in a bias before a batch norm."""
+        inconclusive = check.why_not and check.why_not.cause is Cause.ILL_CONDITIONED
+        unverified = self.seen and self.seen.kind and not self.seen.kind.verified
+        repeatable = self.info.name in ADDING and not self.info.written and _elements(self.args) <= LARGEST
+        return bool(inconclusive and unverified and repeatable)
+
+    def _check_on_magnitudes(self) -> None:
+        """Run the op on the absolute values of its inputs, where nothing cancels, and check that call."""
+
+        def magnitudes(value: Any) -> Any:
+            return value.abs() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+        with compat.plain_torch():
+            args = map_arguments(magnitudes, self.args)
+            check = self._check(args)
+            returned = self.info.op(*args, **self.kwargs)
+        self._judge(check, returned, repeat=True)
 
     def _twice(self, returned: Any) -> None:
         """Other bits are only a reason to look: some healthy kernels add in an order that varies."""
@@ -148,9 +173,8 @@ class Call:
         with compat.plain_torch():
             again = self.info.op(*self.args, **self.kwargs)
             second = named_results(self.info, self.args, self.kwargs, again)
-            differing = {
-                name: result != second[name] for name, result in first.items() if not _same(result, second[name])
-            }
+            both = [name for name in first if name in second]  # an LSTM makes its workspace only under autograd
+            differing = {name: first[name] != second[name] for name in both if not _same(first[name], second[name])}
         self.watch.journal.count(self.device, "repeated")
         if differing:
             self.seen.steady = False
@@ -189,6 +213,10 @@ def _first(results: dict[str, Tensor], marks: Any) -> Place | None:
 
 def _elements(value: Any) -> int:
     return sum(tensor.numel() for tensor in tensors_among([value]))
+
+
+def _float_elements(value: Any) -> int:
+    return sum(tensor.numel() for tensor in tensors_among([value]) if tensor.is_floating_point())
 
 
 def _resident() -> int:

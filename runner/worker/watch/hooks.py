@@ -20,13 +20,20 @@ from runner.worker import compat
 from runner.worker.verify.op_call import tensors_among
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # given an op and its arguments, it runs the op
+Around = Callable[[Any, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]  # the same, by the function given
 
 NAMES = "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
 EVERY_OP, LOOKOUT = map(_C._dispatch_key_parse, NAMES)
-PLAIN_TYPES = re.compile(r"(Optional\[|List\[)*(Tensor|(Sym)?int|float|bool|str|number|Device|Generator)\]*", re.I)
+PLAIN_TYPES = re.compile(
+    r"(Optional\[|List\[)*(Tensor|(Sym)?int|float|bool|str|number|Device|Generator|__torch__\.torch\.classes\.[\w.]+)\]*",
+    re.I,
+)
 # torch's own plumbing, and collectives, whose results are not there yet when they return.
 UNTOUCHED = re.compile(r"prim|prims|profiler|inductor\w*|\w*c10d\w*|_dtensor|fsdp|symm_mem|export|debug\w*|rngprims")
 NUMBERS = {bool, int, float, complex}
+# An op that was not verified is seen between two looks for this many more calls, and for one more for each
+# `SLOW` seconds that it takes. So a slow op is never missed, and a fast one costs little.
+ALLOWANCE, SLOW = 64, 0.002
 BACKENDS = ("CPU", "CUDA", "MPS", "XPU", "PrivateUse1")
 
 
@@ -62,31 +69,53 @@ class Sight(Enum):
 
 
 class Lookouts:
-    """The ops that reach the handler between two looks: the regular ones, and each other until its first call.
+    """The ops that reach the handler between two looks: the regular ones, and each other one while it is awaited.
 
-    An op is taken out by laying a fallthrough over its kernel, which stays, since another thread may be in it.
+    An op is awaited until its first call, and again after a call that was not verified.
+    It is taken out by laying a fallthrough over its kernel, which stays, since another thread may be in it.
     """
 
     def __init__(self, regular: Callable[[str], object]) -> None:
         self.regular = regular
-        self.awaited: set[str] = set()
-        self._retired = _C._dispatch_library("IMPL", "aten", NAMES[1])
-        self._muted: Any = None  # a library, whose kernels go when it does
+        self.awaited: dict[str, float] = {}  # by op, for how many more calls
+        self._retired: dict[str, Any] = {}  # by op, a library, whose kernel goes when it does
+        self._muted: Any = None  # another such library
+        self._unverified: set[str] = set()
+        self._may_await_aten = True
 
     def met(self, name: str) -> bool:
-        """Whether its first call is one of the job's own. Between two looks it may come from within another op."""
-        self.retire(name)
-        if not (sees_all() or _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.AutogradFunctionality)):
+        """Whether this call of an awaited op is to be seen. Between two looks it may come from within another op."""
+        self.awaited[name] = left = self.awaited.get(name, 0) - 1
+        if left < 1:
+            self.retire(name)
+        if not sees_all() and _of_the_job(name):
             Sight.ALL.take()
         return sees_all()
 
-    def retire(self, name: str) -> None:
-        self.awaited.discard(name)
-        _lay_over(self._retired, name)
+    def await_again(self, name: str, seconds: float) -> None:
+        """Follow up a call that was not verified, and that took so long."""
+        calls = self.awaited.get(name, 0) + seconds / SLOW + (0 if name in self._unverified else ALLOWANCE)
+        self._unverified.add(name)
+        if calls >= 1 and (self._may_await_aten or not name.startswith("aten::")):
+            self.awaited[name] = calls
+            self._retired.pop(name, None)
 
-    def retire_all(self) -> None:
+    def always_sees(self, name: str) -> bool:
+        """Whether a call such as the present one would be seen between two looks too."""
+        return name in self.awaited and _of_the_job(name)
+
+    def retire(self, name: str) -> None:
+        self.awaited.pop(name, None)
+        namespace, _, packet = name.partition(".")[0].partition("::")
+        if name not in self._retired and not (namespace == "aten" and self.regular(packet)):
+            self._retired[name] = library = _C._dispatch_library("IMPL", namespace, NAMES[1])
+            _lay_over(library, name)
+
+    def retire_aten(self) -> None:
+        self._may_await_aten = False
         for name in list(self.awaited):
-            self.retire(name)
+            if name.startswith("aten::"):
+                self.retire(name)
 
     def mute(self, name: str) -> None:
         self._muted = self._muted or _C._dispatch_library("IMPL", "aten", NAMES[1])
@@ -94,6 +123,12 @@ class Lookouts:
 
     def unmute(self) -> None:
         self._muted = None
+
+
+def _of_the_job(name: str) -> bool:
+    """Whether the job itself makes this call. The ATen calls that a kernel makes in turn run below autograd."""
+    below_autograd = _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.AutogradFunctionality)
+    return not (below_autograd and name.startswith("aten::"))
 
 
 def _lay_over(library: Any, name: str) -> None:
@@ -104,10 +139,13 @@ def _lay_over(library: Any, name: str) -> None:
 
 
 class Interceptor:
-    """`wanted` is asked of each ATen op's name. Other libraries' ops are all wanted."""
+    """`wanted` is asked of each ATen op's name. Other libraries' ops are all wanted.
 
-    def __init__(self, handler: Handler, wanted: Callable[[str], bool], lookouts: Lookouts) -> None:
-        self._handler, self._lookouts = handler, lookouts
+    Those that are made of other ops go to `composite` and not to `handler`.
+    """
+
+    def __init__(self, handler: Handler, composite: Around, wanted: Callable[[str], bool], lookouts: Lookouts) -> None:
+        self._handler, self._composite, self._lookouts = handler, composite, lookouts
         self._foreign: set[str] = set()
         self._postponed: dict[int, Callable[[], None]] = {}
         self._libraries = [_C._dispatch_library("IMPL", "_", key) for key in NAMES]
@@ -130,7 +168,7 @@ class Interceptor:
                 for key, library in libraries.items():
                     library.impl(name, key, kernel, True)
                 if not lookouts.regular(packet):
-                    lookouts.awaited.add(name)
+                    lookouts.awaited[name] = 1
         with warnings.catch_warnings():  # torch warns of the first kernel that is laid over another
             warnings.simplefilter("ignore")
             lookouts.mute("aten::embedding")
@@ -157,7 +195,9 @@ class Interceptor:
                     if whole not in self._foreign and _C._dispatch_has_kernel(whole) and _fits(whole):
                         self._foreign.add(whole)
                         kernel = functools.partial(self._kernel, whole)
-                        self._library(namespace.name, NAMES[0]).impl(whole, NAMES[0], kernel, True)
+                        for key in NAMES:
+                            self._library(namespace.name, key).impl(whole, key, kernel, True)
+                        self._lookouts.await_again(whole, 0)
             return packet
 
         _ops._OpNamespace.__getattr__ = found  # type: ignore[method-assign]
@@ -189,7 +229,9 @@ class Interceptor:
         wrapped = _any(keys & WRAPPING) or op.overloadpacket.__name__.removesuffix("_") in ALIASES
         rewritten = _any(keys & compat.AUTOCAST) or (composite and not any(_computes(op, t) for t in tensors))
         if rewritten and not (tracing or wrapped):  # into other calls, which come here in their turn
-            return op.redispatch(keys - OURS, *args, **kwargs)
+            run = functools.partial(op.redispatch, keys - OURS, *args, **kwargs)
+            plain = composite and op.namespace != "aten" and not keys.has(_C.DispatchKey.Python)
+            return self._composite(op, args, kwargs, run) if plain else run()
         with hidden():
             wrapped = wrapped or any(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python) for tensor in tensors)
             if not (tracing or wrapped):

@@ -6,24 +6,23 @@ import sys
 import time
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from runner.core.excuses import Cause, WhyNot
+from runner.core.excuses import Cause
 from runner.core.redaction import Redactor
 from runner.core.signals import from_a_handler
 from runner.core.watching import JOURNAL, SETTINGS
 from runner.worker.verify.compare import Excused, Measure
+from runner.worker.watch.work import Work
 
 PROMPT, SLOWEST = 0.25, 60  # seconds between two tallies, at a process's start and once it is old
 AGEING = 50
 HOST = torch.device("cpu")
-LAZY = ("xla", "tpu", "lazy")  # reading a result would end their graph there, and change what is compiled
-MOST_TIMED = 64  # every so many calls wait for the device, to learn how long one takes there
+COLLECTIVES = {"why": "`runner run node` checks them", "cause": Cause.NO_REFERENCE.name, "seconds": None}
 
 
 class Journal:
@@ -31,15 +30,14 @@ class Journal:
         self.folder = folder
         self.device = HOST  # the accelerator that was last used, if any was
         self.lost = False  # nobody reads it any more
+        self.work = Work()
         self._born = self._sent = time.perf_counter()
         self._due = 0.0
         self._watched = self._cost = 0.0  # the job's own seconds in which every call was seen, and those that were ours
         self._counts: dict[torch.device, Counter[str]] = defaultdict(Counter)
         self._closest: dict[torch.device, Measure] = {}
-        self._unverified: dict[tuple[torch.device, str], dict[str, Any]] = {}
         self._told: set[Any] = set()
-        self._timed: Counter[Any] = Counter()
-        self._lags: dict[Any, float] = {}
+        self._collectives: torch.device | None = None  # the device in use when a process group was last found
 
     def send(self, **record: Any) -> None:
         rank = os.environ.get("RANK", "")
@@ -80,31 +78,9 @@ class Journal:
             self._told.add(key)
             self.send(excused=str(excused), op=op, device=str(device))
 
-    def unverified(
-        self, device: torch.device, what: str, why: WhyNot, seconds: float = 0, region: bool = False
-    ) -> None:
-        """A `region` is counted whenever it runs, and an op only while every call is seen."""
-        entry = self._unverified.setdefault((device, what), _entry(why, 0.0, region))
-        entry["seconds"] += seconds
-        self._first(device, what, why)
-
-    def timing(self, device: torch.device, what: str, why: WhyNot, region: bool = False) -> Callable[[], None]:
-        """Note what starts now as not verified. Call the result at its end."""
-        key = device, what
-        self._timed[key] = count = self._timed[key] + 1
-        waits = (count % MOST_TIMED == 0 or not count & (count - 1)) and readable(device) and device != HOST
-        if waits:
-            _wait(device)
-        started = time.perf_counter()
-
-        def end() -> None:
-            ended = time.perf_counter()
-            if waits and readable(device):
-                _wait(device)
-                self._lags[key] = time.perf_counter() - ended
-            self.unverified(device, what, why, ended - started + self._lags.get(key, 0), region)
-
-        return end
+    def unverified(self, device: torch.device, name: str) -> None:
+        """Report soon that this op or region was not verified, if that is news."""
+        self._first(device, name, "unverified")
 
     def trouble(self, error: Exception, doing: str) -> None:
         """A fault of ours, which must not stop the job. What a signal handler of the job raises is the job's own."""
@@ -123,17 +99,17 @@ class Journal:
         self._due = now + min(max(PROMPT, (now - self._born) / AGEING), SLOWEST)
         distributed = sys.modules.get("torch.distributed")
         if distributed and distributed.is_available() and distributed.is_initialized():
-            why = WhyNot(Cause.NO_REFERENCE, "`runner run node` checks them")
-            self._unverified[self.device, "collectives"] = _entry(why, None, region=True)
+            self._collectives = self.device
         counts, self._counts = self._counts, defaultdict(Counter)
-        unverified, self._unverified = self._unverified, {}
-        devices: dict[torch.device, dict[str, Any]] = defaultdict(lambda: {"counts": {}, "unverified": {}})
+        devices: dict[torch.device, dict[str, Any]] = defaultdict(lambda: {"counts": {}})
         for device, counted in list(counts.items()):
             devices[device]["counts"] = dict(counted)
             if closest := self._closest.get(device):
                 devices[device]["closest"] = closest.closest
-        for (device, what), entry in list(unverified.items()):
-            devices[device]["unverified"][what] = entry
+        for device, work in self.work.report().items():
+            if device == self._collectives:
+                work["unverified"]["collectives"] = COLLECTIVES
+            devices[device]["work"] = work | {"since": self._born}  # an `exec` keeps the process's id, and starts anew
         for device in devices.keys() - self._told:
             self._told.add(device)
             with suppress(Exception):  # not every device has a name
@@ -148,26 +124,8 @@ class Journal:
             self._due = 0
 
 
-def _entry(why: WhyNot, seconds: float | None, region: bool) -> dict[str, Any]:
-    return {"why": str(why), "cause": why.cause.name, "seconds": seconds, "region": region}
-
-
-def readable(device: torch.device) -> bool:
-    """Whether a result can be read back now without disturbing the job."""
-    if device.type == "cpu":
-        return True
-    capturing = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", bool)
-    return device.type not in LAZY and not capturing()
-
-
 def _redacted(text: str) -> str:
     """Hide the secrets that this process has now. The job may have set some that the watching command lacks."""
     redact = Redactor()
     redact.learn_words(sys.argv)
     return redact(text)
-
-
-def _wait(device: torch.device) -> None:
-    """For this stream alone: another may be waiting for a rank that is waiting for this one."""
-    with torch.inference_mode(False), suppress(RuntimeError):  # the job will meet that error itself
-        torch.empty(1, device=device).cpu()

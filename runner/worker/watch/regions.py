@@ -14,7 +14,11 @@ from torch import _C
 from runner.worker.verify.op_call import tensors_among
 from runner.worker.watch.hooks import EVERY_OP, LOOKOUT
 
-Region = Callable[[str], Callable[[], None]]  # given the name of what starts now, it returns what to call at its end
+# Given the name of what starts now, and a number that tells it from others of that name, it returns what to call at
+# its end.
+Region = Callable[[str, int], Callable[[], None]]
+
+COMPILED = "torch.compile"
 
 _ended = threading.local()  # `by` is the code that last ended a region in this thread
 
@@ -35,24 +39,36 @@ def in_compiled_code(region: Region) -> None:
     rules._recompile_re()
     _C._ForceDispatchKeyGuard = _KeyGuard  # type: ignore[misc]
 
-    def enter() -> Callable[[], None]:
-        return aside("torch.compile", region)
-
     make = eval_frame._TorchDynamoContext.__init__
 
     @functools.wraps(make)
     def made(context: Any, *args: Any, **kwargs: Any) -> None:
         make(context, *args, **kwargs)
         if not isinstance(context, eval_frame.DisableContext):
-            context.enter_exit_hooks.append(enter)
+            context.enter_exit_hooks.append(functools.partial(aside, COMPILED, id(context), region))
 
     eval_frame._TorchDynamoContext.__init__ = made
     node = torch.autograd.function.BackwardCFunction
     for method in ("apply", "apply_boxed"):  # the second is from torch 2.12
         if hasattr(node, method):
-            around(
-                node, method, "torch.compile", region, lambda node: type(node).__name__ == "CompiledFunctionBackward"
-            )
+            around(node, method, COMPILED, region, _compiled_backward)
+
+
+def _compiled_backward(node: Any) -> int:
+    return id(type(node)) if type(node).__name__ == "CompiledFunctionBackward" else 0
+
+
+def after_compiling(then: Callable[[], None]) -> None:
+    """Call a function each time that torch has compiled something. A registered callback would not outlast a reset."""
+    handler = type(import_module("torch._dynamo.callback").callback_handler)
+    run = handler.run_end_callbacks
+
+    @functools.wraps(run)
+    def ended(*arguments: Any) -> None:
+        run(*arguments)
+        then()
+
+    handler.run_end_callbacks = ended
 
 
 def in_functional_gradients(region: Region) -> None:
@@ -71,25 +87,25 @@ def in_triton_kernels(region: Region) -> None:
     jit = import_module("triton.runtime.jit")
     launcher = jit.KernelInterface.__getitem__
 
-    def launch(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        leave = aside("Triton kernels", region)
+    def launch(kernel: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        leave = aside("Triton kernels", id(kernel), region)
         try:
             return run(*args, **kwargs)
         finally:
             leave()
 
-    jit.KernelInterface.__getitem__ = lambda kernel, grid: functools.partial(launch, launcher(kernel, grid))
+    jit.KernelInterface.__getitem__ = lambda kernel, grid: functools.partial(launch, kernel, launcher(kernel, grid))
 
 
-def around(owner: Any, method: str, name: str, region: Region, applies: Callable[[Any], object] = id) -> None:
-    """Make each call of a function a region, if it `applies` to the first argument."""
+def around(owner: Any, method: str, name: str, region: Region, which: Callable[[Any], int] = id) -> None:
+    """Make each call of a function a region. `which` gives its number from the first argument, or 0 if it is none."""
     function = getattr(owner, method)
 
     @functools.wraps(function)
     def call(first: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not applies(first):
+        if not (number := which(first)):
             return function(first, *args, **kwargs)
-        leave = aside(name, region)
+        leave = aside(name, number, region)
         try:
             return function(first, *args, **kwargs)
         finally:
@@ -98,13 +114,13 @@ def around(owner: Any, method: str, name: str, region: Region, applies: Callable
     setattr(owner, method, call)
 
 
-def aside(name: str, region: Region) -> Callable[[], None]:
+def aside(name: str, which: int, region: Region) -> Callable[[], None]:
     """Hide this thread's ops until the result is called. A region within another is none of its own."""
     if _C._dispatch_tls_is_dispatch_key_excluded(LOOKOUT):
         return lambda: None
 
     _exclude(True)
-    end = region(name)
+    end = region(name, which)
 
     def leave() -> None:
         try:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.core.excuses import WhyNot
+from runner.core.excuses import Cause, WhyNot
 from runner.worker.verify.op_info import OpInfo
 from runner.worker.verify.op_reference import Kind
 from runner.worker.verify.ops import TRIES, signature
@@ -18,6 +18,8 @@ REMEMBERED = 2**15  # distinct calls
 SMALL = 4  # an integer up to this is an option, such as an axis, and a larger one is a size or a position
 LONGEST_ROUND = 2048
 SHAPES = 16  # of one kind of call, which are checked whatever that costs. A job whose shapes keep changing has more.
+LASTING = (Cause.NO_REFERENCE, Cause.TOO_LARGE)  # other values in the same call would not change these causes
+UNFINISHED = WhyNot(Cause.NO_REFERENCE, "no check of it was completed")
 
 
 class Reason(Enum):
@@ -27,7 +29,7 @@ class Reason(Enum):
     TWICE = "running it a second time is a cheap way to notice a passing fault"
 
 
-@dataclass
+@dataclass(eq=False)
 class Seen:
     """What is known of a distinct call, or of a kind of call."""
 
@@ -37,6 +39,19 @@ class Seen:
     round: int = -1  # in which it was last checked
     why_not: WhyNot | None = None  # why it could not be, that time
     steady: bool = True  # it gives the same bits each time, for all that is known
+    verified: bool = False  # a check has found it right
+    telling: bool = False  # and not only on zeros, which would hide a wrong factor
+    calls: int = 0  # of a kind: those that were seen before it had a telling check
+
+    @property
+    def unverified(self) -> WhyNot | None:
+        return None if self.verified else self.why_not or UNFINISHED
+
+    @property
+    def uncheckable(self) -> WhyNot | None:
+        """Why this distinct call cannot be checked, even if others of its kind can."""
+        latest = self if self.tries else self.kind or self
+        return latest.why_not if not self.verified and latest.why_not and latest.why_not.cause in LASTING else None
 
 
 class Schedule:
@@ -68,6 +83,10 @@ class Schedule:
             return Reason.NEW_SHAPE
         if self._every:
             return Reason.REPEAT
+        if not kind.telling and not seen.uncheckable:  # its values may get better, so try again at ever longer steps
+            kind.calls += 1
+            if kind.calls.bit_count() == 1:
+                return Reason.REPEAT
         cheap = info.kind is Kind.SUMMING and not info.written and seen.steady and not seen.why_not
         cheap = cheap and torch.Tag.nondeterministic_seeded not in info.op.tags
         if not self.budget.for_repeats:
@@ -80,9 +99,12 @@ class Schedule:
         return Reason.TWICE if cheap else None
 
     def checked(self, seen: Seen, telling: bool, why_not: WhyNot | None) -> None:
-        seen.why_not, self._idle = why_not, 0
+        self._idle = 0
         for one in (seen, seen.kind or seen):
             one.round, one.tries = self._round, TRIES if telling else one.tries + 1
+            one.why_not = why_not
+            one.verified |= not why_not
+            one.telling |= telling
 
     def pay(self, reason: Reason, seconds: float) -> None:
         if reason is Reason.NEW_KIND:

@@ -28,7 +28,7 @@ def start(folder: str, after_import: AfterImport) -> None:
     except FileNotFoundError:  # this process has outlived the command that watched it
         return
     watch = Watch(Path(folder), settings)
-    hooks.Interceptor(watch, wanted, watch.lookouts)
+    hooks.Interceptor(watch, watch.composite, wanted, watch.lookouts)
 
     def guarded(doing: str, work: Callable[..., Any]) -> Callable[..., Any]:
         def run(*arguments: Any) -> Any:
@@ -40,20 +40,26 @@ def start(folder: str, after_import: AfterImport) -> None:
 
         return run
 
-    def region(name: str) -> Callable[[], None]:
-        return guarded(f"timing {name}", guarded(f"timing {name}", watch.region)(name) or bool)
+    def region(name: str, which: int) -> Callable[[], None]:
+        return guarded(f"timing {name}", guarded(f"timing {name}", watch.region)(name, which) or bool)
+
+    def follow_the_compiler(_: ModuleType) -> None:
+        regions.in_compiled_code(region)
+        regions.after_compiling(lambda: watch.journal.work.warmed_up())  # a forked child has another journal
+        watch.journal.work.warmed_up()  # the first call of a custom op imports the compiler
 
     def stop() -> None:
         watch.ended = True
         Sight.NONE.take()
+        watch.journal.work.pause()
         watch.journal.flush()
 
-    after_import("torch._dynamo", guarded("following torch.compile", lambda _: regions.in_compiled_code(region)))
+    after_import("torch._dynamo", guarded("following torch.compile", follow_the_compiler))
     after_import("triton", guarded("following Triton", lambda _: regions.in_triton_kernels(region)))
     regions.around(torch.cuda.CUDAGraph, "replay", "CUDA graphs", region)
     regions.in_functional_gradients(region)
     # Within `torch.func.jvp`, one op hands wrapped numbers to others, which then must not be awaited.
-    _before(torch.autograd.forward_ad.dual_level, "__enter__", watch.lookouts.retire_all)
+    _before(torch.autograd.forward_ad.dual_level, "__enter__", watch.lookouts.retire_aten)
     atexit.register(guarded("ending", stop))
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=hooks.rest_threads_of_torch, after_in_child=guarded("forking", watch.begin))

@@ -14,16 +14,19 @@ from runner.core.excuses import Cause, WhyNot
 from runner.core.watching import Settings
 from runner.worker import compat
 from runner.worker.verify.op_call import tensors_among
-from runner.worker.verify.op_info import WITHOUT_VALUE, OpInfo, Role, info_of
+from runner.worker.verify.op_info import COPYING, WITHOUT_VALUE, OpInfo, Role, info_of
 from runner.worker.verify.op_source import Sources
+from runner.worker.verify.ops import signature
 from runner.worker.watch.budget import Budget
 from runner.worker.watch.calls import Call
 from runner.worker.watch.faults import Faults
-from runner.worker.watch.hooks import Lookouts, Sight, sees_all
-from runner.worker.watch.journal import HOST, LAZY, Journal, readable
+from runner.worker.watch.hooks import Lookouts, Sight, hidden, sees_all
+from runner.worker.watch.journal import HOST, Journal
 from runner.worker.watch.knock import Knocker
 from runner.worker.watch.nonfinite import READING, Origin, Trails
+from runner.worker.watch.regions import COMPILED
 from runner.worker.watch.schedule import Reason, Schedule
+from runner.worker.watch.work import LAZY, OUR_FAILURE, Account, Stopwatch, readable
 
 # Ops that come about once in a step, or take long anyway, and whose shapes are those of the batch. They are seen even
 # between two looks, so a batch of a new shape starts one at once.
@@ -37,8 +40,13 @@ QUIET = 4096  # calls that are seen after something new
 TOLL, SEEING = 2, 30e-6
 GROWTH = 16  # a loss that is so many times the largest before it may be about to overflow
 SELDOM = 200  # reading the loss waits for the device, so it is done once in so many times that wait
+# The first call of a compiled function may have had larger inputs than the second, so no more than this many of its
+# seconds count as warm-up. Compiling itself is left out in any case.
+COMPILED_WARM_UP = 0.05
+NO_WORK = (Role.NOTHING, Role.COMPOSITE)
+QUESTIONS = ("equal", "allclose")  # these answer with a Python value, so there is no result to check
 WHY_NOT = {
-    "torch.compile": "compiled code has no single ops to compare; the `compile` check covers it",
+    COMPILED: "compiled code has no single ops to compare; the `compile` check covers it",
     "CUDA graphs": "a graph's ops cannot be looked at as it replays; the `graph-replay` check covers it",
     "torch.func gradients": "their ops run on tensors that cannot be handed over",
     "Triton kernels": "there is no reference for them",
@@ -71,6 +79,7 @@ class Watch:
         self._busy: set[int] = set()  # the threads that are in here
         self._returning: set[int] = set()  # the other threads that have met a lookout, so may leave
         self._broken: set[Any] = set()  # the ops on which our own code has failed
+        self._computed = 0  # the calls seen so far that did more than copy or fill
         self._quiet = QUIET
         self._alert = self._curious = self._alarm = 0  # calls to see: come what may, if there is time, and for NaN
         self._last: float | None = None  # when the last call ended, if none has gone unseen since
@@ -78,72 +87,147 @@ class Watch:
 
     def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         started, thread = perf_counter(), threading.get_ident()
-        call = end = None
         self._busy.add(thread)
         try:
-            try:
-                if op not in self._broken and not self.ended:
-                    call, end = self._before(info_of(op), args, kwargs)
-            except Exception as error:
-                self._trouble(error, op)
+            self.journal.work.pause()
+            call = None
+            if op not in self._broken and not self.ended:
+                call = self._guarded(self._before, op, args, kwargs)
+            stopwatch = self._guarded(self._start_timing, op, args, kwargs, call)
             begun = perf_counter()
             returned = op(*args, **kwargs)
             running = perf_counter() - begun
-            try:
-                if end:
-                    end()
-                if call:
-                    self.sources.note_forward()
-                    call.finish(returned)
-                self._after(op, call, thread, started, running)
-            except Exception as error:
-                self._trouble(error, op)
+            if stopwatch:
+                self._guarded(self._stop_timing, op, stopwatch)
+            if call:
+                self._guarded(self._finish, op, call, returned)
+            if stopwatch:
+                self._guarded(self._count, op, call, stopwatch)
+            self._guarded(self._after, op, call, thread, started, running)
             return returned
         finally:
             self._busy.discard(thread)
 
-    def region(self, name: str) -> Callable[[], None]:
-        """Something that cannot be looked into starts now."""
+    def region(self, name: str, which: int) -> Callable[[], None]:
+        """Start timing something that cannot be looked into. Call the result at its end."""
         self.trails.unbroken = False
-        end = self.journal.timing(self.journal.device, name, WhyNot(Cause.NO_REFERENCE, WHY_NOT[name]), region=True)
+        journal, work = self.journal, self.journal.work
+        work.pause()
+        account = Account(journal.device, name, WhyNot(Cause.NO_REFERENCE, WHY_NOT[name]))
+        stopwatch = Stopwatch(work, account.device, (name, which), opaque=True)
 
         def ended() -> None:
-            end()
-            self.journal.tick(perf_counter())
+            stopwatch.stop()
+            work.add(account, stopwatch.seconds)
+            work.refund(account, min(stopwatch.warm_up, COMPILED_WARM_UP) if name == COMPILED else stopwatch.warm_up)
+            journal.unverified(account.device, name)
+            journal.tick(perf_counter())
+            work.resume(sees_all())
 
         return ended
 
-    def _before(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> tuple[Call | None, Callable[[], None] | None]:
-        device = _device_of(args, kwargs)
+    def composite(self, op: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+        """Run a custom op that is registered as being made of other ops, whose calls are then seen in their turn.
+
+        torch takes a kernel that was registered without a device for such an op too. So if it calls no op that
+        computes, it has done the work itself, and that is not verified.
+        """
+        computed = self._computed
+        stopwatch = self._guarded(self._start_composite, op, args, kwargs)
+        returned = run()
+        if stopwatch and computed == self._computed and sees_all():
+            self._guarded(self._count_composite, op, stopwatch)
+        return returned
+
+    def _start_composite(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Stopwatch | None:
+        with hidden():
+            device = _device_of(args, kwargs)
+            if self.ended or not sees_all() or device.type == "meta" or not readable(device):
+                return None
+            return Stopwatch(self.journal.work, device, signature(op, args, kwargs), opaque=True)
+
+    def _count_composite(self, op: Any, stopwatch: Stopwatch) -> None:
+        with hidden():
+            stopwatch.stop()
+        self.trails.unbroken = False
+        self._add(op, Account(stopwatch.device, str(op.overloadpacket), Role.FOREIGN.why_not), stopwatch)
+        self.journal.tick(perf_counter())
+        self.journal.work.resume(True)
+
+    def _guarded(self, step: Callable[..., Any], op: Any, *arguments: Any) -> Any:
+        """Run one of our own steps for a call of this op. An error in it must not stop the job."""
+        try:
+            return step(op, *arguments)
+        except Exception as error:
+            self.journal.trouble(error, f"checking {op}")
+            if not isinstance(error, (torch.cuda.OutOfMemoryError, MemoryError)):  # the next call may find room
+                self._broken.add(op)
+                self.journal.work.failed.add(str(op.overloadpacket))
+            return None
+
+    def _before(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
+        info, device = info_of(op), _device_of(args, kwargs)
         if device is not HOST:
             if device.type == "meta":
-                return None, None
+                return None
             self.journal.device = device
-            if device.type in LAZY:
-                return None, self.journal.timing(device, "lazy ops", WhyNot(Cause.NO_REFERENCE, WHY_NOT["lazy ops"]))
             if not readable(device):
-                return None, None
+                return None
         if self.budget.opening and torch.utils.data.get_worker_info():  # these may start anew in every epoch
             self.budget.without_advance()
             self._quiet = 0
-        call, why_not = Call(self, info, args, kwargs, device), None
+        call = Call(self, info, args, kwargs, device)
         if info.role is Role.COMPUTES:
             call.seen, first = self.schedule.seen(info, args, kwargs)
             self.journal.saw(device, first)
             if not self.faults.known(info.packet, device):
                 call.reason = self.schedule.reason(info, call.seen)
-            why_not = None if call.reason else call.seen.why_not
             if info.name == "ones_like" and kwargs.get("memory_format"):  # this is how `backward` begins
                 self._look_at_loss(call, args[0])
-        elif info.role not in (Role.NOTHING, Role.COMPOSITE):
-            why_not = info.role.why_not
-        elif info.name not in READING:
-            return None, None
+        elif info.role in NO_WORK and info.name not in READING:
+            return None
         scanning = self.settings.every or self.budget.opening or self._alarm > 0
         self.trails.unbroken &= scanning
         if scanning or call.reason:
             call.prepare(scanning)
-        return call, self.journal.timing(device, info.packet, why_not) if why_not else None
+        return call
+
+    def _start_timing(self, op: Any, args: Any, kwargs: dict[str, Any], call: Call | None) -> Stopwatch | None:
+        info = call.info if call else info_of(op)
+        if self.ended or info.role in NO_WORK or info.name in QUESTIONS:
+            return None
+        device = call.device if call else _device_of(args, kwargs)
+        if device is not HOST and device.type not in LAZY and (device.type == "meta" or not readable(device)):
+            return None  # nothing runs on `meta`, or while a graph is captured
+        foreign = info.role is Role.FOREIGN
+        distinct = call.seen if call and call.seen else signature(op, args, kwargs) if foreign else op
+        return Stopwatch(self.journal.work, device, distinct, opaque=foreign)
+
+    def _stop_timing(self, _: Any, stopwatch: Stopwatch) -> None:
+        stopwatch.stop()
+
+    def _finish(self, _: Any, call: Call, returned: Any) -> None:
+        self.sources.note_forward()
+        call.finish(returned)
+
+    def _count(self, op: Any, call: Call | None, stopwatch: Stopwatch) -> None:
+        """Add a call's time to the job's work, now that the outcome of its check is known."""
+        info = call.info if call else info_of(op)
+        self._computed += info.name not in COPYING
+        self._add(op, _account_of(info, call, stopwatch.device), stopwatch)
+
+    def _add(self, op: Any, account: Account, stopwatch: Stopwatch) -> None:
+        work, name = self.journal.work, op.name()
+        if why_not := account.unverified:
+            self.journal.unverified(account.device, account.name)
+            if why_not.cause is not Cause.RANDOM:
+                self.lookouts.await_again(name, stopwatch.seconds)
+        if self.lookouts.always_sees(name):
+            work.add(account, stopwatch.seconds)
+        else:
+            work.add_sampled(account, stopwatch.seconds, sees_all())
+        if stopwatch.warm_up:
+            work.refund(account, stopwatch.warm_up)
 
     def _after(self, op: Any, call: Call | None, thread: int, started: float, running: float) -> None:
         now, seeing, reason = perf_counter(), sees_all(), call and call.reason
@@ -171,6 +255,7 @@ class Watch:
         self._last = now if sight is Sight.ALL else None
         if sight is not Sight.ALL or not seeing:
             sight.take()
+        self.journal.work.resume(sight is Sight.ALL)
 
     def _sight(self, thread: int, lookout: Any) -> Sight:
         if self.ended or self.journal.lost:
@@ -195,6 +280,9 @@ class Watch:
                 Sight.ALL.take()
             if self.budget.for_lookouts:
                 self.lookouts.unmute()
+            if self.journal.work.thread.since is not None:  # it is None within a region
+                self.journal.work.pause()
+                self.journal.work.resume(sees_all())
 
     def _look_at_loss(self, call: Call, loss: Tensor) -> None:
         started = perf_counter()
@@ -210,10 +298,13 @@ class Watch:
         if self.faults.loose(origin):  # it may yet be taken up, which must not go unseen
             self._alarm = QUIET
 
-    def _trouble(self, error: Exception, op: Any) -> None:
-        self.journal.trouble(error, f"checking {op}")
-        if not isinstance(error, (torch.cuda.OutOfMemoryError, MemoryError)):  # the next call may find room
-            self._broken.add(op)
+
+def _account_of(info: OpInfo, call: Call | None, device: torch.device) -> Account:
+    if device is not HOST and device.type in LAZY:
+        return Account(device, "lazy ops", WhyNot(Cause.NO_REFERENCE, WHY_NOT["lazy ops"]))
+    if call and call.seen:
+        return Account(device, info.packet, call.seen.uncheckable, call.seen.kind)
+    return Account(device, info.packet, OUR_FAILURE if info.role is Role.COMPUTES else info.role.why_not)
 
 
 def _device_of(args: Any, kwargs: dict[str, Any]) -> torch.device:

@@ -2,25 +2,40 @@
 
 import json
 
+import pytest
+
 from runner.core.results import ExitCode, Results
-from runner.engine.watch.cases import device_cases
+from runner.engine.watch.cases import device_cases, job_case
 from runner.engine.watch.findings import Findings
+from runner.report import html, text
 
 FAULT = {"device": "cuda:1", "op": "aten.mm", "message": "wrong", "blame": "device"}
 
 
-def tally(rank, device, ops=5, **unverified):
-    unverified = {what: entry | {"cause": "NO_REFERENCE"} for what, entry in unverified.items()}
-    facts = {"counts": {"ops": ops}, "unverified": unverified}
-    return {"rank": rank, "tally": {"seconds": 10, "watched": 1, "cost": 0, "devices": {device: facts}}}
+def tally(rank, device, verified=1.0, *, process=None, since=0, cause="NO_REFERENCE", **unverified):
+    """What a process has done on a device so far, in seconds."""
+    unverified = {name: {"why": "it is hidden", "cause": cause, "seconds": one} for name, one in unverified.items()}
+    work = {"verified": verified, "wrong": 0, "unverified": unverified, "since": since}
+    facts = {"counts": {"ops": 5 if verified else 0}, "work": work}
+    times = {"seconds": 10, "watched": 1, "cost": 0}
+    return {"rank": rank, "process": process or rank, "tally": times | {"devices": {device: facts}}}
 
 
-def cases_of(tmp_path, *records, end=""):
-    lines = (json.dumps(record | {"process": record["rank"]}) for record in records)
+def findings_of(tmp_path, *records, end=""):
+    lines = (json.dumps({"process": record["rank"]} | record) for record in records)
     (journal := tmp_path / "journal").write_text("\n".join(lines) + f"\n{end}")
     findings = Findings(journal)
     findings.read()
-    return {(case.rank, case.device): case for case in device_cases(findings, {})}
+    return findings
+
+
+def cases_of(tmp_path, *records, end=""):
+    return {(case.rank, case.device): case for case in device_cases(findings_of(tmp_path, *records, end=end), {})}
+
+
+def results_of(tmp_path, *records, strict=False):
+    findings = findings_of(tmp_path, *records)
+    return Results((*device_cases(findings, {}), job_case(findings, 0, False, 1)), strict=strict)
 
 
 def test_a_fault_fails_its_own_rank_even_if_the_process_died_in_the_middle_of_a_line(tmp_path):
@@ -33,15 +48,41 @@ def test_a_fault_fails_its_own_rank_even_if_the_process_died_in_the_middle_of_a_
     assert cases[1, "cuda:1"].values["blame"] == "device"
 
 
-def test_a_device_that_only_ran_compiled_code_is_not_verified_and_says_for_what_share(tmp_path):
-    compiled = {"torch.compile": {"why": "it is compiled", "seconds": 8, "region": True}}
-    (case,) = cases_of(tmp_path, tally(0, "cuda:0", 0, **compiled)).values()
-    assert (case.outcome.value, case.values["not_verified"]) == ("skipped", {"torch.compile": 0.8})
-    assert case.warnings == ("not verified: torch.compile, 80% of the job's time: it is compiled",)
+def test_a_device_that_mostly_ran_compiled_code_is_not_verified_and_says_for_what_share(tmp_path):
+    (case,) = cases_of(tmp_path, tally(0, "cuda:0", 2, compiled=8)).values()
+    assert (case.outcome.value, case.values["coverage"]) == ("skipped", 0.2)
+    assert case.values["not_verified"] == {"compiled": 0.8}
+    assert case.message == "inconclusive: the coverage on cuda:0 is 0.2, and 0.5 is needed"
+    assert case.warnings == ("not verified: compiled, 80% of the tensor work on cuda:0: it is hidden",)
 
 
-def test_ops_on_the_cpu_alone_do_not_verify_a_job_that_runs_on_an_accelerator(tmp_path):
-    lazy = {"lazy ops": {"why": "they are lazy", "seconds": 1, "region": False}}
-    for ops, code in ((0, ExitCode.NOTHING_VERIFIED), (1, ExitCode.OK)):
-        cases = cases_of(tmp_path, tally(0, "cpu"), tally(0, "xla:0", ops, **lazy))
-        assert Results(tuple(cases.values())).exit_code is code
+JOBS = {
+    "all verified": ([tally(None, "cpu")], 1),
+    "just enough": ([tally(None, "cpu", 5, custom=5)], 0.5),
+    "just too little": ([tally(None, "cpu", 4999, custom=5001)], 0.49),
+    "mostly random draws": ([tally(None, "cpu", 1, cause="RANDOM", randn=99)], 1),
+    "a small process beside a large one": ([tally(None, "cpu", process=1), tally(None, "cpu", 0, custom=9)], 0.1),
+    "the same, before an exec": ([tally(None, "cpu", 0, custom=9), tally(None, "cpu", since=1)], 0.1),
+    "a later total of one process": ([tally(None, "cpu", 0, custom=9), tally(None, "cpu", 27, custom=9)], 0.75),
+    "a small rank beside a large one": ([tally(0, "cuda:0", 99), tally(1, "cuda:1", 1, custom=3)], 0.25),
+    "a small device beside a large one": ([tally(0, "cuda:0"), tally(0, "cuda:1", 0, custom=9)], 0.1),
+    "a busy loader and a lazy device": ([tally(0, "cpu", 99), tally(0, "xla:0", 0, lazy=1)], 0),
+    "an idle accelerator": ([tally(0, "cpu", 0, custom=9), tally(0, "cuda:0")], 0.1),
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_job_is_verified_from_a_coverage_of_one_half_which_its_summary_and_page_give(tmp_path, name):
+    records, coverage = JOBS[name]
+    results = results_of(tmp_path, *records)
+    assert results.cases[-1].values["coverage"] == coverage
+    assert results.exit_code is (ExitCode.OK if coverage >= 0.5 else ExitCode.NOTHING_VERIFIED)
+    assert text.verified(results).endswith(f"; coverage {coverage}")
+    assert f"coverage {coverage}" in html.render(results).partition("</header>")[0]
+
+
+@pytest.mark.parametrize(("cause", "coverage", "code"), [("TOO_LARGE", 0.99, 1), ("RANDOM", 1, 0)])
+def test_the_smallest_share_fails_strict_unless_it_is_a_random_draw(tmp_path, cause, coverage, code):
+    results = results_of(tmp_path, tally(None, "cpu", cause=cause, **{"aten.rare": 0}), strict=True)
+    assert (results.cases[0].values["coverage"], results.exit_code) == (coverage, code)
+    assert "aten.rare" in results.cases[0].values["unchecked_ops"]

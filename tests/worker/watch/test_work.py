@@ -1,0 +1,103 @@
+"""The sums of a process's work, on clocks that the tests move by hand."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from runner.core.excuses import Cause, WhyNot
+from runner.worker.watch import work as module
+from runner.worker.watch.work import Account, Stopwatch, Work
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+CHECKED, CUSTOM = Account(CPU, "aten.mm", None), Account(CPU, "mine.op", WhyNot(Cause.NO_REFERENCE))
+
+
+class Machine:
+    def __init__(self):
+        self.cpu = self.wall = self.queued = 0.0
+        self.sleeps = 0
+
+    def compute(self, seconds, load=1):
+        self.cpu += seconds
+        self.wall += seconds * load
+
+    def sleep(self, seconds):
+        self.wall += seconds
+        self.sleeps += 1
+
+    def drain(self, device=GPU):
+        self.compute(self.queued)
+        self.queued = 0.0
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    machine = Machine()
+    monkeypatch.setattr(module, "cpu_time", lambda: machine.cpu)
+    monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: machine.wall))
+    monkeypatch.setattr(module, "_clocks", lambda _: module.Clocks(machine.cpu, machine.wall, machine.sleeps))
+    monkeypatch.setattr(module, "_wait", machine.drain)
+    monkeypatch.setattr(module, "readable", lambda _: True)
+    return machine
+
+
+def timed(work, run, device=CPU, call="call", opaque=False):
+    stopwatch = Stopwatch(work, device, call, opaque)
+    run()
+    stopwatch.stop()
+    return stopwatch
+
+
+def test_a_gap_holds_the_mix_of_the_last_look_and_its_sleep_holds_nothing(machine):
+    work = Work()
+    work.resume(looking=True)
+    machine.compute(0.05)
+    work.pause()
+    machine.compute(0.05)
+    work.add_sampled(CHECKED, 0.04, looking=True)
+    work.add_sampled(CUSTOM, 0.01, looking=True)
+    work.resume(looking=False)
+    machine.compute(0.9, load=3)
+    machine.sleep(60)
+    work.pause()
+    report = work.report()[CPU]
+    assert (report["verified"], report["unverified"]["mine.op"]["seconds"]) == pytest.approx((0.4, 0.1))
+
+
+def test_a_call_that_is_always_seen_stands_for_no_other(machine):
+    work = Work()
+    work.add(CUSTOM, 5)
+    work.add_sampled(CHECKED, 0.1, looking=True)
+    machine.compute(5.1)
+    work.resume(looking=False)
+    machine.compute(0.9)
+    work.pause()
+    report = work.report()[CPU]
+    assert (report["verified"], report["unverified"]["mine.op"]["seconds"]) == pytest.approx((1, 5))
+
+
+def test_load_does_not_lengthen_a_call_but_waiting_for_other_threads_does(machine):
+    assert timed(Work(), lambda: machine.compute(1, load=5), opaque=True).seconds == 1
+    assert timed(Work(), lambda: machine.sleep(2), opaque=True).seconds == 2
+
+
+def test_warm_up_is_left_out(machine):
+    work = Work()
+    assert [timed(work, lambda s=s: machine.compute(s)).warm_up for s in (9, 2, 1)] == [0, 7, 0]
+    assert timed(work, lambda: (machine.compute(30), work.warmed_up(), machine.compute(1))).seconds == 1
+
+
+def test_a_queued_call_gets_its_time_on_the_device_and_not_the_copy_that_waits_for_it(machine):
+    def launch():
+        machine.queued += 1
+
+    def copy():
+        machine.drain()
+        machine.compute(0.01)
+
+    work, kernels, copies = Work(), 0, 0
+    for _ in range(100):
+        kernels += timed(work, launch, GPU, "kernel", opaque=True).seconds
+        copies += timed(work, copy, GPU, "copy").seconds
+    assert (kernels, copies) == pytest.approx((100, 1))
