@@ -113,6 +113,8 @@ def headline(case: CaseResult) -> str:
     parts = [named(key, values[key]) for key in shown]
     if isinstance(excused := values.get("excused"), dict) and excused:
         parts.append(f"a mismatch excused in {' and '.join(excused)}")
+    if isinstance(not_finite := values.get("not_finite"), dict) and not_finite:
+        parts.append(f"a NaN or an infinity left by {some(list(not_finite), 3)}")
     return clipped(", ".join(parts), 1)
 
 

@@ -31,6 +31,8 @@ def device_cases(findings: Findings, machine: dict[str, Any]) -> list[CaseResult
         case = _of_device(device, tallies, by_rank[rank][device], own, findings)
         if case.outcome is Outcome.PASSED:
             case = _if_covered(case, by_rank[rank])
+        if loose := [one for one in findings.loose if (one.rank, one.device) in parts and not own]:
+            case = _with_not_finite(case, loose)
         # A rank that only draws its random numbers on the CPU has nothing there to verify.
         idle = case.outcome is Outcome.SKIPPED and not case.warnings and len(merged) > 1
         if own:
@@ -101,6 +103,13 @@ def _if_covered(case: CaseResult, devices: dict[str, Work]) -> CaseResult:
     else:
         return case
     return replace(case, outcome=Outcome.SKIPPED, message=f"inconclusive: {message}, and {ENOUGH} is needed")
+
+
+def _with_not_finite(case: CaseResult, loose: Sequence[Fault]) -> CaseResult:
+    """List the NaN and infinities that are no fault. One is a warning only if a wrong op may have made it."""
+    listed = {one.op: one.message for one in reversed(loose)}
+    warnings = dict.fromkeys(one.message for one in loose if one.unproven)
+    return replace(case, values=case.values | {"not_finite": listed}, warnings=(*case.warnings, *warnings))
 
 
 def _of_device(

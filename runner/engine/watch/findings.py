@@ -25,7 +25,8 @@ class Fault:
     limit: float | None = None
     blame: str = ""
     example: str = ""  # the file from which a reproducer can be made
-    loose: bool = False  # a NaN that counts only if nothing has taken it up by the end
+    loose: bool = False  # a NaN or an infinity that has reached nothing that matters, and so is only noted
+    unproven: bool = False  # the op that made it could not be shown to be right
     reproducer: str = ""
     known_fault: str = ""  # the fault of torch that it looks like, by its name
 
@@ -63,9 +64,12 @@ class Findings:
 
     @property
     def faults(self) -> list[Fault]:
-        """In the order in which they were found. A NaN that is only left over comes after any other, and alone."""
-        found = list(self._faults.values())
-        return [fault for fault in found if not fault.loose] or found[:1]
+        """In the order in which they were found."""
+        return [fault for fault in self._faults.values() if not fault.loose]
+
+    @property
+    def loose(self) -> list[Fault]:
+        return [fault for fault in self._faults.values() if fault.loose]
 
     def read(self) -> list[Fault]:
         """Take in what is new. Returns the faults that have become sure."""

@@ -29,7 +29,8 @@ def workload(ctx: Context, *, command: list[str], folder: str, ops: str, overhea
     passed = [case for case in devices if case.outcome is Outcome.PASSED]
     ctx.report(**{key: counts[key] for key in SUMMED}, **job.values)
     ctx.report(devices=sorted({str(case.device) for case in passed}))
-    for name in ("unchecked_ops", "not_verified", "excused"):  # an accelerator's entry takes the place of the CPU's
+    for name in ("unchecked_ops", "not_verified", "excused", "not_finite"):
+        # An accelerator's entry takes the place of the CPU's.
         ctx.report(**{name: {k: v for case in reversed(devices) for k, v in case.values.get(name, {}).items()}})
     for warning in dict.fromkeys(warning for case in (*devices, job) for warning in case.warnings):
         ctx.warn(warning)

@@ -19,7 +19,7 @@ from runner.worker.verify.op_check import Check, Place, Sample
 from runner.worker.verify.op_info import ADDING, FUSED_LAYERS, OpInfo, Role
 from runner.worker.verify.op_record import record_of
 from runner.worker.watch.faults import versions_of
-from runner.worker.watch.nonfinite import PARTIAL, SHUNNED, Origin
+from runner.worker.watch.nonfinite import CHOOSING, NAN, PARTIAL, Origin
 from runner.worker.watch.precision import asked_for
 from runner.worker.watch.schedule import Reason, Seen
 
@@ -63,10 +63,11 @@ class Call:
             self.versions = versions_of(self.args, self.kwargs)
         if scanning or self.check:
             self.carried = watch.trails.carried(info, self.args, self.kwargs)
-            if info.name in SHUNNED:
+            if info.name in CHOOSING:
                 watch.trails.of_scores(self.args[0], self.origin)
-            small = info.written == info.arguments[:1] and info.written and _elements(self.args[0]) <= KEPT
-            if small and not self.check and info.role is Role.COMPUTES:
+            in_place = info.role is Role.COMPUTES and info.written and info.written == info.arguments[:1]
+            most = TWICE if self.reason in (Reason.NEW_KIND, Reason.NEW_SHAPE) else KEPT
+            if in_place and not self._checked_whole() and _elements(self.args[0]) <= most:
                 with torch.no_grad():
                     self.before = map_arguments(Tensor.clone, self.args[0])
 
@@ -93,12 +94,13 @@ class Call:
         origin = self.origin(what, made)
         if not made or self.info.role is not Role.COMPUTES:
             return origin
-        check = self.check
+        check = self.check if self._checked_whole() or (self.check and self.check.wrong) else None
         if not self.info.written:
             check = self._check(self.args)
-            self._judge(check, returned, _first(results, lambda result: ~result.isfinite()))
-        elif self.before is not None and not self._overlaps():
-            check = self._check((self.before, *self.args[1:]))
+            suspect = _first(results, Tensor.isnan if what == NAN else lambda result: ~result.isfinite())
+            self._judge(check, returned, suspect)
+        elif not check and self.before is not None and not self._overlaps():
+            check = self._check((self.before, *self.args[1:]), every_piece=True)
             with torch.no_grad():
                 torch._foreach_copy_(list(tensors_among([self.before])), list(tensors_among(self.args[:1])))
             self._judge(check, self.before, repeat=True)
@@ -107,14 +109,17 @@ class Call:
             origin.right = None if undecided else not check.wrong
         return origin
 
-    def _check(self, args: Any) -> Check:
+    def _checked_whole(self) -> bool:
+        return bool(self.check) and _elements(self.args) <= PIECE
+
+    def _check(self, args: Any, every_piece: bool = False) -> Check:
         watch = self.watch
         arithmetic = asked_for(self.info, args, self.device, watch.settings.fast_float32)
         if watch.settings.every:
             sample = Sample(PIECE, EVERY, 2 * LARGEST)
         else:
             most = AMPLE if watch.budget.ample and self.reason is not Reason.REPEAT else LIKELIEST
-            sample = Sample(PIECE, most, min(LARGEST, _resident() // FOOTPRINT))
+            sample = Sample(PIECE, EVERY if every_piece else most, min(LARGEST, _resident() // FOOTPRINT))
         if self.info.name in FUSED_LAYERS and _float_elements(args) <= _resident() // LAYER_FOOTPRINT:
             sample = replace(sample, largest=math.inf)  # its workspace is large too, but the reference does not read it
         return Check(self.info, args, self.kwargs, self.device, arithmetic, sample)

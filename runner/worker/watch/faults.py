@@ -2,6 +2,7 @@
 
 import sys
 import time
+import traceback
 from contextlib import suppress
 from dataclasses import asdict
 from itertools import count
@@ -23,13 +24,16 @@ from runner.worker.verify.op_source import Source
 from runner.worker.verify.ops import MAX_FAULTS, OpFault
 from runner.worker.verify.switches import FOR_SPEED
 from runner.worker.watch.journal import Journal
-from runner.worker.watch.nonfinite import Origin
+from runner.worker.watch.nonfinite import LOSS, Origin
 from runner.worker.watch.saved_call import save_call
 
 ASKED = ErrorSize(garbage=0, error=0.02, peak=0.02)  # an error up to this is what a switch for speed means
 SETTLING = 0.02  # seconds in which another thread's write becomes known
 PATIENCE = 60  # seconds to wait for --fail-fast to end this process
 MOST_LOOSE = 32
+DRY_RUNS = 3  # passes that a job may make on memory that nothing has set, before its first real one
+# The functions in which torch's pipelining runs a stage on such memory, to learn its shapes.
+SHAPE_INFERENCE = {"_shape_inference", "_forward_metadata_inference", "_backward_metadata_inference"}
 
 
 class Faults:
@@ -40,6 +44,8 @@ class Faults:
         self._loose: dict[Origin, int] = {}
         self._places: set[tuple[str, str, int]] = set()
         self._not_finite = False
+        self._dry_runs_left = DRY_RUNS
+        self.doubtful: tuple[int, Origin] | None = None  # a fault in the loss that may yet prove to be a dry run's
 
     def known(self, op: str, device: torch.device) -> bool:
         """Whether one more wrong call of this op would tell nothing new."""
@@ -67,30 +73,63 @@ class Faults:
             self._journal.send(fault=None, number=number)
             return
         self._wrong.add((fault.op, check.device))
+        self._withdraw_doubtful()
         if verdict and verdict.blame is not Blame.TRANSIENT:
             with suppress(NoReference, RuntimeError, OSError, MemoryError):
                 told["example"] = str(save_call(check, self._journal.folder, number))
         self._tell(told, verdict, number)
 
     def not_finite(self, origin: Origin, reached: str) -> None:
-        """Only the first, and none that comes after a wrong op: the rest may follow from those."""
-        if not self._not_finite and not self._wrong and origin.right is not False:
+        """Tell of a NaN or an infinity that has reached something that matters."""
+        if self._is_news(origin):
             self._not_finite = True
+            self._withdraw_doubtful()
             number = self._loose.pop(origin, None)
             self._tell(*_of_origin(origin, f"reached {reached}"), next(self._numbers) if number is None else number)
 
+    def loss_not_finite(self, origin: Origin) -> None:
+        """Tell of a loss that is not finite, at once unless this may be a dry run on memory from `torch.empty`.
+
+        That op cannot be intercepted without breaking subclasses of Tensor, so a dry run is known by its effects: it
+        comes first, its values are garbage, no weight takes them up, and a finite loss follows.
+        """
+        if (origin.made and not origin.from_large) or not self._dry_runs_left:
+            self.not_finite(origin, LOSS)
+        elif self._is_news(origin):
+            self._dry_runs_left -= 1
+            if not self.doubtful:  # it stands as a fault unless a finite loss follows
+                self.doubtful = next(self._numbers), origin
+                self._journal.send(fault=_with(*_of_origin(origin, f"reached {LOSS}")), number=self.doubtful[0])
+
+    def finite_loss(self) -> None:
+        self._dry_runs_left = 0
+        self._withdraw_doubtful()
+
     def loose(self, origin: Origin) -> bool:
-        """It stands as a fault until something takes it up. Returns whether it now does: one for each line may."""
+        """Note an origin that no op has taken up, or drop its note. Returns whether it now has one."""
         place = origin.op, origin.source.file, origin.source.line
         if not origin.loose:
             if origin in self._loose:
                 self._journal.send(fault=None, number=self._loose.pop(origin))
-        elif place not in self._places and len(self._places) < MOST_LOOSE and not self._not_finite and not self._wrong:
+        elif place not in self._places and len(self._places) < MOST_LOOSE and self._is_news(origin):
             self._places.add(place)
             self._loose[origin] = number = next(self._numbers)
-            told, verdict = _of_origin(origin, "was never masked or replaced")
-            self._journal.send(fault=_with(told, verdict) | {"loose": True}, number=number)
+            self._note(origin, "was never masked or replaced", number)
         return origin in self._loose
+
+    def _is_news(self, origin: Origin) -> bool:
+        """Only the first is, and none that comes after a wrong op, as the rest may follow from those."""
+        return not (self._not_finite or self._wrong or origin.right is False or _inferring_shapes())
+
+    def _withdraw_doubtful(self) -> None:
+        if self.doubtful:
+            (number, origin), self.doubtful = self.doubtful, None
+            self._note(origin, "reached a loss before the first finite one, as in a dry run", number)
+
+    def _note(self, origin: Origin, fate: str, number: int) -> None:
+        told, _ = _of_origin(origin, fate)
+        unproven = origin.made and origin.right is None
+        self._journal.send(fault=told | {"loose": True, "unproven": unproven}, number=number)
 
     def _tell(self, told: dict[str, Any], verdict: Verdict | None, number: int) -> None:
         self._journal.flush()
@@ -106,6 +145,11 @@ class Faults:
 
 def versions_of(args: Any, kwargs: dict[str, Any]) -> list[int]:
     return [compat.version_of(tensor) for tensor in tensors_among((*args, *kwargs.values()))]
+
+
+def _inferring_shapes() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_code.co_name in SHAPE_INFERENCE and "pipelining" in frame.f_code.co_filename for frame in frames)
 
 
 def _excuse(check: Check, verdict: Verdict | None, versions: list[int]) -> Excuse | None:

@@ -141,11 +141,11 @@ def _lay_over(library: Any, name: str) -> None:
 class Interceptor:
     """`wanted` is asked of each ATen op's name. Other libraries' ops are all wanted.
 
-    Those that are made of other ops go to `composite` and not to `handler`.
+    Those that are made of other ops go to `around` and not to `handler`.
     """
 
-    def __init__(self, handler: Handler, composite: Around, wanted: Callable[[str], bool], lookouts: Lookouts) -> None:
-        self._handler, self._composite, self._lookouts = handler, composite, lookouts
+    def __init__(self, handler: Handler, around: Around, wanted: Callable[[str], bool], lookouts: Lookouts) -> None:
+        self._handler, self._around, self._lookouts = handler, around, lookouts
         self._foreign: set[str] = set()
         self._postponed: dict[int, Callable[[], None]] = {}
         self._libraries = [_C._dispatch_library("IMPL", "_", key) for key in NAMES]
@@ -231,7 +231,7 @@ class Interceptor:
         if rewritten and not (tracing or wrapped):  # into other calls, which come here in their turn
             run = functools.partial(op.redispatch, keys - OURS, *args, **kwargs)
             plain = composite and op.namespace != "aten" and not keys.has(_C.DispatchKey.Python)
-            return self._composite(op, args, kwargs, run) if plain else run()
+            return self._around(op, args, kwargs, run) if plain else run()
         with hidden():
             wrapped = wrapped or any(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python) for tensor in tensors)
             if not (tracing or wrapped):

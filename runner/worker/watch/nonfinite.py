@@ -1,7 +1,8 @@
 """Following NaN and infinity from the op that made them, to see whether they matter.
 
 Many never do: a mask ends in a softmax, 0/0 in a `where`, and a loss scaler skips the step whose gradients overflowed.
-So one is a fault only when it reaches a loss, a weight or a value that the job reads, or when nothing ever takes it up.
+The job may also hand one to code that we cannot see, such as NumPy's `nanmean`. So one is a fault only when it reaches
+the loss, a weight or the choice of a token. One that no op takes up is only noted.
 """
 
 import math
@@ -10,8 +11,8 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
@@ -21,10 +22,17 @@ from runner.worker.verify.op_call import WRITE_ONLY, tensors_among
 from runner.worker.verify.op_info import OpInfo
 from runner.worker.verify.op_source import Source
 
+if TYPE_CHECKING:
+    from runner.worker.watch.faults import Faults
+
 NAN, ABOVE, BELOW = "NaN", "an infinity", "a negative infinity"  # the worst first
-READING = ("_local_scalar_dense", "argmax", "argmin", "multinomial")
-SHUNNED = {"argmax": BELOW, "multinomial": BELOW, "argmin": ABOVE}  # what hides a score from an op that chooses
-ORDERING = ("lt", "le", "gt", "ge", "sort", *SHUNNED)  # an infinity has its place in an order, and a NaN has none
+READING = "_local_scalar_dense"  # the op behind `item`
+CHOOSING = ("argmax", "multinomial")  # these choose a token from scores, in which a negative infinity is a mask
+RANKING = ("topk", "max")  # these do so only if the job goes on to use the indices that they return
+ORDERING = ("lt", "le", "gt", "ge", "sort", "argmin", *CHOOSING)  # an infinity has its place in an order, a NaN none
+LOSSES = re.compile(r"\w+_loss(2d)?(_forward)?|binary_cross_entropy(_with_logits)?")
+LOSS, WEIGHT, TOKEN = "the loss", "a weight", "the choice of a token"
+LARGE = 1e4  # memory that nothing has set often holds larger numbers than this, and a model's first step seldom does
 COPYING = ("_to_copy", "copy", "clone")  # what these move may be memory that nothing has set yet
 PARTIAL = re.compile("index_|scatter|put|masked_")  # and so may what these leave as it was
 
@@ -43,40 +51,51 @@ class Origin:
     meant: bool = False  # the op was given it as a number, as for a mask
     right: bool | None = None  # whether the op was found right
     unbroken: bool = True  # every result before it had been looked at
+    from_large: bool = False  # the op was given large numbers
+    in_loss: bool = False  # it has come out of one of torch's loss functions
     spread: bool = False
     taken_up: bool = False
     number: int = field(default_factory=_numbers.__next__)
 
     @property
+    def computed(self) -> bool:
+        """Whether arithmetic made it, and not merely a cast of what may be memory that nothing has set."""
+        return self.made and (self.spread or self.op.removeprefix("aten.").removesuffix("_") not in COPYING)
+
+    @property
     def loose(self) -> bool:
-        """Whether it would be a fault if the job ended now."""
-        stray = self.made and not self.backward and self.what != BELOW and not self.taken_up
-        return (
-            stray
-            and self.right is not False
-            and (self.spread or self.op.removeprefix("aten.").removesuffix("_") not in COPYING)
-        )
+        """Whether it is worth a note if the job ends now."""
+        left = not self.backward and self.what != BELOW and not self.taken_up
+        return self.computed and left and self.right is not False
 
 
 class Trails:
-    """`found` is told of an origin and of what it has reached, and `changed` of one that may now be loose, or not."""
+    """Tells `faults` what each origin reaches, and `changed` of an origin that may now be loose, or no longer."""
 
-    def __init__(self, found: Callable[[Origin, str], None], changed: Callable[[Origin], None]) -> None:
-        self._found, self._changed = found, changed
-        self._origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
+    def __init__(self, faults: "Faults", changed: Callable[[Origin], None]) -> None:
+        self._faults, self._found, self._changed = faults, faults.not_finite, changed
+        self._origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()  # by storage
+        self._choices: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()  # indices that were chosen among NaN
+        self._weights: WeakSet[Any] = WeakSet()  # the storages of parameters, by which `weight.data` is known
         self.unbroken = True
 
     def carried(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[Origin]:
         """Before an op runs: where the NaN and infinities that it is given came from, the likeliest cause first."""
+        for tensor in args:
+            if isinstance(tensor, Tensor) and tensor.requires_grad and _is_parameter(tensor):
+                self._weights.add(tensor.untyped_storage())
+        for tensor in _dense(_read(info, args, kwargs)) if self._choices and not compat.in_backward() else ():
+            if chosen := self._choices.get(tensor.untyped_storage()):
+                self._found(chosen, TOKEN)
         if not self._origins:
             return []
         given = [(self._origins.get(t.untyped_storage()), t) for t in _floats(_read(info, args, kwargs))]
         kinds = [(origin, kind_of(tensor)) for origin, tensor in given if origin and tensor.numel()]
         for origin, kind in kinds:
-            # A loss scaler reads the norm of gradients that have overflowed.
-            read = info.name in READING and origin.made and not origin.backward
-            if read and kind not in (None, SHUNNED.get(info.name)):
-                self._found(origin, "a value that the job reads")
+            if info.name == READING and kind and origin.in_loss:  # a loss that has no backward pass
+                self._found(origin, LOSS)
+            elif info.name in CHOOSING and kind == ABOVE and origin.made and not origin.backward:
+                self._found(origin, TOKEN)
             # A tensor that is finite after all is a slice that leaves it out.
             elif origin.loose and (not kind or (kind != NAN and info.name in ORDERING)) and not _printing():
                 self._update(origin, taken_up=True)
@@ -97,6 +116,7 @@ class Trails:
 
         `known` says that what it has overwritten was finite, unless `args` or `carried` show otherwise.
         """
+        results = list(results)
         floats = list(_floats(results))
         bad = [(tensor, kind) for tensor in floats if (kind := kind_of(tensor))]
         if not bad:
@@ -116,30 +136,39 @@ class Trails:
             finite = (known or not info.written) and not any(map(kind_of, untouched))
             origin = new(what, bool(carried) or (finite and not meant))
             origin.meant, origin.unbroken = meant and not origin.made, self._unbroken()
+            origin.from_large = origin.made and any(map(_is_large, untouched))
             self._changed(origin)
+        if carried and origin.made and not origin.backward and LOSSES.fullmatch(info.name):
+            origin.in_loss |= bad[0][0].numel() == 1
+        if info.name in RANKING and what == NAN and len(results) == 2 and not origin.backward:
+            self._choices[results[1].untyped_storage()] = origin
         for tensor, _ in bad:
             self._origins[tensor.untyped_storage()] = origin
-            if info.written and tensor.requires_grad and tensor.is_leaf and _harms(origin, info):
-                self._found(origin, "a weight")
+            if info.written and self._is_weight(tensor) and _harms(origin, info):
+                self._found(origin, WEIGHT)
 
     def of_loss(self, loss: Tensor, new: Callable[[str, bool], Origin]) -> float:
         """Returns its size."""
         size = abs(float(loss.detach().real))
         if math.isfinite(size):
+            self._faults.finite_loss()
             return size
         origin = self._origin_of(loss, new)
         scaled = loss.dtype is torch.float16 and "Mul" in type(loss.grad_fn).__name__ and not origin.spread
         if scaled and not math.isnan(size):  # a loss scaler of the job's own, which will lower its scale
             self._update(origin, taken_up=True)
         else:
-            self._found(origin, "the loss")
+            self._faults.loss_not_finite(origin)
         return 0
 
     def of_scores(self, scores: Tensor, new: Callable[[str, bool], Origin]) -> None:
         """To choose among scores hides a NaN, and in a job without a loss this is the last place where it shows."""
         for tensor in _floats([scores]):
             if kind_of(tensor) == NAN and not (origin := self._origin_of(tensor, new)).backward:
-                self._found(origin, "a value that the job reads")
+                self._found(origin, TOKEN)
+
+    def _is_weight(self, tensor: Tensor) -> bool:
+        return (tensor.requires_grad and tensor.is_leaf) or tensor.untyped_storage() in self._weights
 
     def _origin_of(self, tensor: Tensor, new: Callable[[str, bool], Origin]) -> Origin:
         if not (origin := self._origins.get(tensor.untyped_storage())):
@@ -177,12 +206,27 @@ def kind_of(tensor: Tensor) -> str | None:
 
 def _harms(origin: Origin, info: OpInfo) -> bool:
     """A weight may hold an infinite mask on purpose, and may start as memory that nothing has set."""
-    return (origin.made or origin.what == NAN) and info.name not in WRITE_ONLY
+    if info.name in WRITE_ONLY:
+        return origin.computed and origin.what != BELOW
+    return origin.made or origin.what == NAN
+
+
+def _is_parameter(tensor: Tensor) -> bool:
+    """Whether it is a dense parameter, or a view of one."""
+    whole = tensor if tensor._base is None else tensor._base
+    return isinstance(whole, torch.nn.Parameter) and tensor.layout is torch.strided
+
+
+def _is_large(tensor: Tensor) -> bool:
+    return bool(tensor.numel()) and max(abs(end.item()) for end in tensor.detach().aminmax()) > LARGE
+
+
+def _dense(values: Iterable[Any]) -> Iterable[Tensor]:
+    return (tensor for tensor in tensors_among(values) if tensor.layout is torch.strided and not tensor.is_nested)
 
 
 def _floats(values: Iterable[Any]) -> Iterable[Tensor]:
-    dense = (tensor for tensor in tensors_among(values) if tensor.layout is torch.strided and not tensor.is_nested)
-    return (tensor for tensor in dense if tensor.is_floating_point() and tensor.itemsize > 1)  # float8 has no sum
+    return (tensor for tensor in _dense(values) if tensor.is_floating_point() and tensor.itemsize > 1)  # not float8
 
 
 def _read(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[Any]:

@@ -55,7 +55,7 @@ WHY_NOT = {
 
 
 def wanted(name: str) -> bool:
-    return name.removesuffix("_") not in WITHOUT_VALUE or name in READING
+    return name.removesuffix("_") not in WITHOUT_VALUE or name == READING
 
 
 class Watch:
@@ -71,7 +71,7 @@ class Watch:
         self.budget = self.schedule.budget = Budget(self.settings.overhead)
         self.journal = Journal(self._folder)
         self.faults = Faults(self.journal, self.settings)
-        self.trails = Trails(self.faults.not_finite, self._loose)
+        self.trails = Trails(self.faults, self._loose)
         self.sources = Sources(modules=False)
         self.judging = threading.RLock()
         self._knocker = Knocker(self._knocked)
@@ -184,7 +184,7 @@ class Watch:
                 call.reason = self.schedule.reason(info, call.seen)
             if info.name == "ones_like" and kwargs.get("memory_format"):  # this is how `backward` begins
                 self._look_at_loss(call, args[0])
-        elif info.role in NO_WORK and info.name not in READING:
+        elif info.role in NO_WORK and info.name != READING:
             return None
         scanning = self.settings.every or self.budget.opening or self._alarm > 0
         self.trails.unbroken &= scanning
@@ -286,13 +286,15 @@ class Watch:
 
     def _look_at_loss(self, call: Call, loss: Tensor) -> None:
         started = perf_counter()
-        eager = self.settings.every or self.budget.opening or self._alarm > 0
+        eager = self.settings.every or self.budget.opening or self._alarm > 0 or self.faults.doubtful
         if loss.numel() == 1 and loss.grad_fn and (eager or started >= self._next_look):
             size = self.trails.of_loss(loss, call.origin)
             self._next_look = started + SELDOM * (perf_counter() - started)
             if size > GROWTH * self._largest_loss or self.budget.opening:
                 self._alarm = self._alarm if self.budget.opening else self._quiet
                 self._largest_loss = max(size, self._largest_loss)
+            if self.faults.doubtful:  # see whether it reaches a weight
+                self._alarm = QUIET
 
     def _loose(self, origin: Origin) -> None:
         if self.faults.loose(origin):  # it may yet be taken up, which must not go unseen

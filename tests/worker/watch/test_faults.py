@@ -1,13 +1,17 @@
 """What is a fault in a watched job, and what is none."""
 
+import math
+from functools import partial
 from itertools import count
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from runner.core.watching import JOURNAL, SETTINGS
 from runner.engine.watch.cases import device_cases
+from runner.report.text import headline
 from runner.testing import faulty
 from runner.worker.flags import preserved_flags
 from runner.worker.verify.op_check import Check
@@ -107,16 +111,32 @@ def slope_at_zero(weight):
         weight.sub_(weight.grad)
 
 
-def only_printed(weight):
-    str(weight.detach().neg().sqrt())
+def copied_into_a_weight(weight):
+    wrong = weight.detach().neg().sqrt()
+    with torch.no_grad():
+        weight.copy_(wrong)
 
 
-def half_overwritten(weight):
-    (weight.detach() / 0)[:2].fill_(1)
+def written_through_data(weight):
+    wrong = weight.detach().neg().sqrt()
+    (parameter := nn.Parameter(torch.ones(4))).sum()
+    parameter.data.add_(wrong)
 
 
-def only_read(weight):
-    (weight.detach().sum() / 0).item()
+def loss_of_an_evaluation(weight):
+    nn.functional.mse_loss(weight.detach().neg().sqrt(), torch.ones(4)).item()
+
+
+def greedy(weight):
+    (weight.detach() * 1000).exp().argmax()
+
+
+def greedy_by_max(weight):
+    weight.detach().neg().sqrt().max(0).indices.item()
+
+
+def beam_search(weight):
+    weight.detach().neg().sqrt().topk(2).indices // 2
 
 
 @pytest.mark.parametrize(
@@ -125,9 +145,12 @@ def only_read(weight):
         (log_of_zero, "log", "reached the loss"),
         (overflow, "exp", "reached the loss"),
         (slope_at_zero, "div", "reached a weight"),
-        (only_printed, "sqrt", "was never masked or replaced"),
-        (half_overwritten, "div", "was never masked or replaced"),
-        (only_read, "div", "reached a value that the job reads"),
+        (copied_into_a_weight, "sqrt", "reached a weight"),
+        (written_through_data, "sqrt", "reached a weight"),
+        (loss_of_an_evaluation, "sqrt", "reached the loss"),
+        (greedy, "exp", "reached the choice of a token"),
+        (greedy_by_max, "sqrt", "reached the choice of a token"),
+        (beam_search, "sqrt", "reached the choice of a token"),
     ],
 )
 def test_the_first_nan_or_infinity_is_the_models_with_its_op_and_line(watched, job, op, fate):
@@ -146,7 +169,7 @@ def test_a_nan_in_the_data_is_not_put_on_an_op(watched):
 
 def test_a_nan_among_scores_is_a_fault_wherever_it_came_from(watched):
     scores = torch.tensor([1, float("nan")])
-    assert "NaN reached a value that the job reads" in only_fault(watched(scores.argmax)).message
+    assert "NaN reached the choice of a token" in only_fault(watched(scores.argmax)).message
 
 
 def test_large_values_do_not_excuse_an_op_that_only_moves_them(watched):
@@ -159,6 +182,67 @@ def test_a_nan_from_a_wrong_op_is_not_the_models(watched):
     with faulty("tanh", lambda result: result * float("nan")):
         fault = only_fault(watched(lambda: torch.ones(4, requires_grad=True).tanh().sum().backward()))
     assert (fault.op, fault.blame) == ("aten.tanh", "kernel")
+
+
+HANDED_ON = {
+    "to NumPy": lambda ratios: np.nanmean(ratios.numpy()),
+    "as a number": lambda ratios: math.isnan(ratios.mean().item()),
+    "as a list": lambda ratios: [one for one in ratios.tolist() if not math.isnan(one)],
+    "as the largest": lambda ratios: math.isnan(ratios.max(0).values.item()),
+    "printed": str,
+    "half overwritten": lambda ratios: ratios[:1].fill_(1),
+}
+
+
+@pytest.mark.parametrize("way", HANDED_ON)
+def test_a_nan_that_a_right_op_made_and_the_job_hands_on_is_only_listed(watched, way):
+    def job():
+        HANDED_ON[way](torch.arange(-1.0, 2) / torch.arange(-1.0, 2))
+
+    (case,) = device_cases(watched(job), {})
+    assert (case.outcome.value, case.warnings) == ("passed", ())
+    assert f"{__file__}:{job.__code__.co_firstlineno + 1}:" in case.values["not_finite"]["aten.div"]
+    assert headline(case).endswith("a NaN or an infinity left by aten.div")
+
+
+def test_the_loss_of_a_batch_with_no_targets_may_be_read_and_skipped(watched):
+    assert not watched(lambda: nn.functional.cross_entropy(torch.randn(2, 3), torch.full((2,), -100)).item()).faults
+
+
+@pytest.mark.parametrize(("op", "size"), [("div", 9), ("div", 2**21), ("div_", 9), ("div_", 2**21)])
+def test_one_nan_from_a_wrong_op_is_its_fault_though_the_job_handles_it(watched, op, size):
+    values = torch.rand(size)
+    with faulty(op, lambda result: result.index_fill_(0, torch.tensor([size // 3]), math.nan)):
+        fault = only_fault(watched(lambda: np.nanmean(getattr(values, op)(3).numpy()), overhead=1e-9))
+    assert (fault.op, fault.blame) == (f"aten.{op}", "kernel")
+
+
+def test_a_nan_from_an_op_that_could_not_be_checked_is_a_warning(watched):
+    zeros = torch.zeros(2**17)
+    (case,) = device_cases(watched(lambda: [torch.ones(2**17).sub_(one).div_(zeros + 1 - one) for one in (0, 1)]), {})
+    assert case.outcome.value == "passed"
+    assert ["aten.div_" in warning for warning in case.warnings] == [True]
+
+
+def steps(*batches, learning_from=math.inf):
+    layer = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+    for step, batch in enumerate(batches):
+        optimizer.zero_grad()
+        layer(batch).square().mean().backward()
+        if step >= learning_from:
+            optimizer.step()
+
+
+@pytest.mark.parametrize("garbage", [math.nan, INFINITY, 1e30])
+def test_garbage_in_a_loss_is_no_fault_only_in_a_dry_run_before_the_real_steps(watched, garbage):
+    unset, real = torch.full((2, 4), garbage), torch.randn(2, 4)  # as `torch.empty` may give it
+    findings = watched(lambda: steps(unset, unset, real, real, learning_from=2))
+    assert (findings.faults, findings.troubles) == ([], {})
+    assert any("as in a dry run" in one.message for one in findings.loose)
+    assert "reached a weight" in only_fault(watched(lambda: steps(unset, real, learning_from=0))).message
+    for batches in ([unset], [real, unset, real], [*[unset] * 4, real]):
+        assert "reached the loss" in only_fault(watched(partial(steps, *batches))).message
 
 
 def masks():
@@ -207,7 +291,7 @@ def scaled_too_far():
 @pytest.mark.parametrize("every", [False, True])
 def test_an_infinity_that_the_job_handles_is_no_fault(watched, job, every):
     findings = watched(job, every=every)
-    assert (findings.faults, findings.troubles) == ([], {})
+    assert (findings.faults, findings.loose, findings.troubles) == ([], [], {})
     assert findings.devices[None, "cpu"].counts["ops"]
 
 

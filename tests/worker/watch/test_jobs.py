@@ -136,7 +136,7 @@ def test_fail_fast_stops_the_job_at_a_fault_in_a_loaders_worker_though_the_path_
 @pytest.mark.slow
 def test_a_job_is_a_check_in_a_suite_and_its_saved_calls_are_another(project):
     project.write("jobs/train.py", "import torch; torch.randn(4, 4).tanh().sum().item()")
-    project.write("jobs/nan.py", "import torch; torch.zeros(1).log().item()")
+    project.write("jobs/nan.py", "import torch; torch.zeros(1, requires_grad=True).log().backward()")
     assert watch(project, sys.executable, "jobs/train.py", flags=["--save-workload", "calls.json"]).code == 0
     done = project.run(f"""
         checks:
@@ -150,4 +150,28 @@ def test_a_job_is_a_check_in_a_suite_and_its_saved_calls_are_another(project):
     assert [case["outcome"] for case in cases.values()] == ["passed", "passed", "failed", "skipped", "error"]
     assert (cases["replay"]["values"]["samples"], cases["well"]["values"]["ops"]) == (2, 2)
     assert (cases["nan"]["values"]["blame"], cases["failing"]["values"]["exit_code"]) == ("model", 4)
-    assert "; the ops of well on cpu\n" in done.stdout
+    assert "; the ops of well on cpu; coverage 1 in well; " in done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+def test_the_shape_inference_of_a_pipeline_raises_no_alarm_whatever_its_memory_holds(project):
+    project.write(
+        "train.py",
+        """
+        import torch
+        from torch import distributed, nn
+        from torch.distributed.pipelining import PipelineStage, ScheduleLoopedBFS
+
+        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+        torch.use_deterministic_algorithms(True)  # which fills the memory from `torch.empty` with NaN
+        for rows in (4, 8):  # the second inference comes after real losses
+            stages = [PipelineStage(nn.Linear(6, 6), at, 2, torch.device("cpu")) for at in range(2)]
+            schedule = ScheduleLoopedBFS(stages, 2, loss_fn=nn.functional.mse_loss)
+            for _ in range(2):
+                schedule.step(torch.randn(rows, 6), target=torch.randn(rows, 6))
+        distributed.destroy_process_group()
+        """,
+    )
+    done = watch(project, sys.executable, "train.py", flags=["--strict"], env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert done.code == 0, done.stderr
