@@ -112,10 +112,11 @@ def run(command, env=(), watch=None):
 def healthy():
     for name, (devices, command) in HEALTHY.items():
         for place, env in (("the CPU", {}), ("the stand-in", standin.environment("cuda", devices))):
-            plain, watched = run(command, env), run(command, env, watch=[])
+            plain, watched = run(command, env), run(command, env, watch=["--strict"])
             same = "the same" if plain.digests and plain.digests == watched.digests else "OTHER"
             print(
-                f"{name} on {place}: exit {watched.code}, {same} bits, {watched.total('distinct')} of "
+                f"{name} on {place}: exit {watched.code} under --strict, {same} bits, "
+                f"coverage {watched.cases[-1]['values']['coverage']:g}, {watched.total('distinct')} of "
                 f"{watched.total('distinct_seen')} distinct calls checked; {watched.seconds:.1f} s for "
                 f"{plain.seconds:.1f}, {watched.megabytes / plain.megabytes:.2f} times the memory"
             )

@@ -96,7 +96,9 @@ class Journal:
 
     def flush(self) -> None:
         now = time.perf_counter()
-        self._due = now + min(max(PROMPT, (now - self._born) / AGEING), SLOWEST)
+        age = now - self._born
+        # A forked worker ends without a last tally, so a young process reports often enough to lose little of its work.
+        self._due = now + min(max(PROMPT, age / AGEING), SLOWEST, age / 2)
         distributed = sys.modules.get("torch.distributed")
         if distributed and distributed.is_available() and distributed.is_initialized():
             self._collectives = self.device

@@ -199,6 +199,8 @@ class Watch:
         device = call.device if call else _device_of(args, kwargs)
         if device is not HOST and device.type not in LAZY and (device.type == "meta" or not readable(device)):
             return None  # nothing runs on `meta`, or while a graph is captured
+        if device is not HOST and not sees_all() and not (call and call.reason):
+            return None  # between two looks its time is estimated, so there is no need to wait for the device
         foreign = info.role is Role.FOREIGN
         distinct = call.seen if call and call.seen else signature(op, args, kwargs) if foreign else op
         return Stopwatch(self.journal.work, device, distinct, opaque=foreign)
