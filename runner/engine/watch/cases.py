@@ -29,12 +29,12 @@ def device_cases(findings: Findings, machine: dict[str, Any]) -> list[CaseResult
         tallies = [findings.devices[part] for part in parts if part in findings.devices]
         own = [fault for fault in faults if (fault.rank, fault.device) in parts]
         case = _of_device(device, tallies, by_rank[rank][device], own, findings)
+        # A rank that only draws its random numbers on the CPU has nothing there to verify.
+        idle = case.outcome is Outcome.SKIPPED and not case.warnings and len(merged) > 1
         if case.outcome is Outcome.PASSED:
             case = _if_covered(case, by_rank[rank])
         if loose := [one for one in findings.loose if (one.rank, one.device) in parts and not own]:
             case = _with_not_finite(case, loose)
-        # A rank that only draws its random numbers on the CPU has nothing there to verify.
-        idle = case.outcome is Outcome.SKIPPED and not case.warnings and len(merged) > 1
         if own:
             case = replace(case, diagnoses=diagnoses(case.message, device, findings.torch, machine))
         cases += [] if idle else [ranked(case, rank)]

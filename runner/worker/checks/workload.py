@@ -42,6 +42,6 @@ def workload(ctx: Context, *, command: list[str], folder: str, ops: str, overhea
     if job.outcome.bad:
         raise RuntimeError(job.message)
     if not passed or job.values["coverage"] < ENOUGH:  # one rank's pass says nothing of another's work
-        raise Skip(next(case.message for case in devices if case.outcome is Outcome.SKIPPED))
+        raise Skip(min(devices, key=lambda case: case.values.get("coverage", 0)).message)
     closest = max(passed, key=lambda case: case.values["limit"] and case.values["error"] / case.values["limit"])
     return {"error": closest.values["error"], "limit": closest.values["limit"]}

@@ -56,6 +56,12 @@ def test_a_device_that_mostly_ran_compiled_code_is_not_verified_and_says_for_wha
     assert case.warnings == ("not verified: compiled, 80% of the tensor work on cuda:0: it is hidden",)
 
 
+def test_right_ops_on_the_cpu_are_an_inconclusive_skip_beside_an_accelerator_that_is_not_verified(tmp_path):
+    case = cases_of(tmp_path, tally(0, "cpu"), tally(0, "xla:0", 0, lazy=1))[0, "cpu"]
+    assert (case.outcome.value, case.values["coverage"]) == ("skipped", 1)
+    assert "are right, but the job's coverage is 0," in case.message
+
+
 JOBS = {
     "all verified": ([tally(None, "cpu")], 1),
     "just enough": ([tally(None, "cpu", 5, custom=5)], 0.5),
