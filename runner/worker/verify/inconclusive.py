@@ -31,15 +31,18 @@ def headline_of(comparison: Comparison, actual: Pass) -> Measure:
 
 def doubt_in(comparison: Comparison, actual: Pass) -> str:
     """Why the whole pass proves too little, if it does: an output, or most of the gradients, cannot be held tight."""
-    loose = [
-        m for m in comparison.measures if m.inconclusive and (m.name in actual.outputs or m.name.startswith(INPUT_OF))
-    ]
-    gradients = [m for m in comparison.measures if m.name.startswith(GRADIENT)]
-    if not loose and 2 * _elements(m for m in gradients if m.inconclusive) > _elements(gradients):
-        loose = [m for m in gradients if m.inconclusive]
-    if loose:
+    if loose := _loose_in(comparison, actual):
         return f"{loose[0].name} is {loose[0].error:.2g} off, which its limit allows, but so it would a wrong result"
     return "" if _elements(m for m in comparison.measures if not m.inconclusive) else "no output can be compared"
+
+
+def _loose_in(comparison: Comparison, actual: Pass) -> list[Measure]:
+    loose = [m for m in comparison.measures if m.inconclusive]
+    if outputs := [m for m in loose if m.name in actual.outputs or m.name.startswith(INPUT_OF)]:
+        return outputs
+    gradients = [m for m in loose if m.name.startswith(GRADIENT)]
+    every_gradient = (m for m in comparison.measures if m.name.startswith(GRADIENT))
+    return gradients if 2 * _elements(gradients) > _elements(every_gradient) else []
 
 
 def _elements(measures: Iterable[Measure]) -> int:
@@ -59,14 +62,16 @@ def require_digits(model: Model, options: PassOptions, actual: Pass, comparison:
 
     In half precision that is the price of the dtype. In float32 it is a formula that loses its digits.
     """
-    if comparison.precision != "fp32" or not (doubt := doubt_in(comparison, actual)):
+    if comparison.precision != "fp32" or not (loose := _loose_in(comparison, actual)):
         return
     if has_packed_weights(model.held) or any(map(is_quantised, model.held.parameters())):
         return
-    lines = [f"inconclusive: {doubt}"]
-    if place := where_digits_are_lost(model, options, actual):
-        lines += [f"float32 loses the digits in {place}", "rewrite that so that nothing cancels, or do it in float64"]
-    raise Skip("\n".join(lines))
+    if not (place := where_digits_are_lost(model, options, actual)):
+        raise Skip(f"inconclusive: {doubt_in(comparison, actual)}")
+    raise Skip(
+        f"inconclusive: {loose[0].name} is {loose[0].error:.2g} off, as float32 loses the digits in {place}\n"
+        "rewrite that so that no close numbers are subtracted, or do it in float64"
+    )
 
 
 def require_telling(backend: Backend, model: Model, options: PassOptions, actual: Pass) -> None:

@@ -85,7 +85,7 @@ def test_one_huge_gradient_excuses_no_other():
 
 @pytest.mark.parametrize("check", ["forward", "backward", "graph-replay"])
 def test_an_output_that_loses_its_digits_in_float32_is_inconclusive_and_the_place_is_named(check):
-    with pytest.raises(Skip, match=r"inconclusive: output is [1-9].* off.*\n.* in special_ndtr .*test_whole_pass\.py:"):
+    with pytest.raises(Skip, match=r"inconclusive: output is [1-9].* off, .* in special_ndtr .*test_whole_pass\.py:"):
         run_check(check, **net("lost digits"))
 
 
