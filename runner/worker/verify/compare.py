@@ -26,6 +26,8 @@ GARBAGE = 10  # an element that is off by so many times the largest has nothing 
 TAIL_ERROR = 2.0**-20
 # A model's `finfo(x.dtype).min` is past this in the reference. It is a mask, and matches that of any other dtype.
 ENDLESS, FP16_MASK = 1e150, 2.0**15
+# Small elements inherit error from larger ones. Unless they are a tensor's bulk, their limit is this many times wider.
+INHERITED = 4
 WITHOUT_OUTLIERS = "apart from its largest values"
 
 
@@ -236,7 +238,7 @@ class _Tally:
 
 class _Relative(_Tally):
     def __init__(self, size: Size, limit: float) -> None:
-        self._size, self._limit, self._squares = size, limit, 0.0
+        self._size, self._limit, self._squares = size, limit * (1 if size.bulk else INHERITED), 0.0
 
     def add(self, start: int, found: Tensor, wanted: Tensor, errors: Tensor) -> None:
         if self._size.below < math.inf:
@@ -299,7 +301,9 @@ def sizes_of(tensor: Tensor) -> list[Size]:
     for rest in outliers.without_outliers(bins):
         count, rms, top = outliers.count_of(rest), outliers.rms_of(rest), rest[-1].top
         bulk = 2 * count > ordinary and outliers.GAP * rms < outliers.rms_of(bins)
-        sizes.append(Size(rms * math.sqrt(count), top, top, allowed, bulk))
+        size = Size(rms * math.sqrt(count), top, top, allowed, bulk)
+        if bulk or INHERITED * size.norm < whole.norm or INHERITED * top < whole.peak:
+            sizes.append(size)
     return sizes
 
 

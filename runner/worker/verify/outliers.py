@@ -7,7 +7,7 @@ they have outliers of their own. This module says where to cut, from a histogram
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,16 +23,12 @@ MOST_GAPS = 4  # such as a mask, then a huge token, then a huge channel
 RMS_IN_MEDIANS, PEAK_IN_MEDIANS, CUT_IN_MEDIANS = 4, 64, 4
 
 
-@dataclass(frozen=True)
-class Bin:
+class Bin(NamedTuple):
     """The elements whose magnitude is at least half of `top`, and under it."""
 
     top: float
-    count: int
-
-    @property
-    def rms(self) -> float:
-        return self.top / math.sqrt(2)
+    rms: float
+    elements: int
 
 
 def exponent_counts(values: Tensor) -> Tensor:
@@ -45,7 +41,7 @@ def bins_of(counts: Tensor) -> list[Bin]:
     """The bins that hold a finite value other than zero, from the smallest up."""
     used = counts[:-2].nonzero().flatten()
     pairs = zip(used.tolist(), counts[used].tolist(), strict=True)
-    return [Bin(math.ldexp(1, exponent - 1022), count) for exponent, count in pairs if exponent]
+    return [Bin(2.0 ** (exponent - 1022), 2.0 ** (exponent - 1022.5), count) for exponent, count in pairs if exponent]
 
 
 def without_outliers(bins: list[Bin]) -> Iterator[list[Bin]]:
@@ -63,29 +59,29 @@ def without_outliers(bins: list[Bin]) -> Iterator[list[Bin]]:
 def _under_a_gap(bins: list[Bin]) -> list[Bin]:
     rms = rms_of(bins)
     small = [each for each in bins if each.rms < rms / 2]
-    if rms > rms_of(small) * (GAP if count_of(small) > HANDFUL else GAP**3):
+    if small and rms > rms_of(small) * (GAP if count_of(small) > HANDFUL else GAP**3):
         return small
     # Outliers of many sizes leave no gap under the RMS, but one further down, between two neighbouring bins.
     for cut in range(len(bins) - 1, 0, -1):
         ratio = bins[cut].top / bins[cut - 1].top
-        if ratio > (GAP if count_of(bins[:cut]) > HANDFUL else MASK):
+        if ratio > MASK or (ratio > GAP and count_of(bins[:cut]) > HANDFUL):
             return bins[:cut]
     return []
 
 
 def count_of(bins: list[Bin]) -> int:
-    return sum(each.count for each in bins)
+    return sum([each.elements for each in bins])
 
 
 def rms_of(bins: list[Bin]) -> float:
-    return math.hypot(*(each.rms * math.sqrt(each.count) for each in bins)) / math.sqrt(count_of(bins) or 1)
+    return math.hypot(*[each.rms * each.elements**0.5 for each in bins]) / math.sqrt(count_of(bins) or 1)
 
 
 def median_of(bins: list[Bin]) -> float:
     """Interpolated within its bin."""
     above = count_of(bins) / 2
     for each in reversed(bins):
-        if above <= each.count:
-            return each.top * 0.5 ** (above / each.count)
-        above -= each.count
+        if above <= each.elements:
+            return each.top * 0.5 ** (above / each.elements)
+        above -= each.elements
     return 0.0
