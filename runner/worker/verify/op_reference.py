@@ -138,6 +138,7 @@ class OpReference:
                 far = shift.abs() > min(SWAMPED / roundoff, steepest) * (result.abs() + _rms(result))
                 swamped = far if swamped is None else swamped | far
                 furthest = max(furthest, float(shift.abs().mul_(swamped).max()))
+                squares = float(result.masked_fill(swamped, 0).square().sum())
                 shifts = [earlier.masked_fill(swamped, 0) for earlier in (*shifts, shift)]
             else:
                 shifts.append(shift.masked_fill(shift.abs() > jump, 0))

@@ -35,7 +35,8 @@ MOVES = {ATEN.clone.default, ATEN.cat.default, ATEN._unsafe_view.default}
 class Rounding:
     def __init__(self, options: PassOptions, draw: int, arithmetic: Arithmetic = IEEE) -> None:
         precision = options.precision
-        self._split = 2.0 ** (53 - min(precision.bits, FP32_BITS)) + 1
+        self._roundoff = 2.0 ** -min(precision.bits, FP32_BITS)
+        self._split = 2.0**53 * self._roundoff + 1
         self._exact = precision.dtype if precision.dtype.itemsize < 4 else None  # needs no rounding
         self._underflows = precision.dtype is torch.float16
         self._everywhere = precision.name != "tf32"  # under autocast too, as a product's precision spreads from it
@@ -53,8 +54,11 @@ class Rounding:
     def run(self, compute: Run, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op is ATEN._softmax_backward_data.default and self._everywhere:
             # Fused attention takes this sum from its rounded output, and the error is the same all along a row.
+            # It is there even where one weight is 1, and the sum needs no rounding.
             gradient, weights, axis, _ = args
-            return self._rounded(weights * (gradient - self._rounded((gradient * weights).sum(axis, keepdim=True))))
+            total = (gradient * weights).sum(axis, keepdim=True)
+            errors = torch.empty_like(total).uniform_(-1, 1, generator=torch.Generator().manual_seed(self._draw))
+            return self._rounded(weights * (gradient - total * (1 + self._roundoff * errors)))
         if op is ATEN._euclidean_dist.default and not any(isinstance(arg, Lazy) for arg in args):
             return self._distances(*args)
         if op is ATEN.gelu.default and self._arithmetic.tanh_gelu:

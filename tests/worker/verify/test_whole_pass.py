@@ -148,3 +148,24 @@ class ForInference(nn.Linear):
 def test_a_model_that_is_not_made_for_the_other_grad_mode_passes_and_says_so():
     values = run_check("forward", **zoo.own(f"{__name__}:ForInference", args=[8, 8], inputs=[{"shape": [4, 8]}]))
     assert "automatic differentiation" in values["unchecked_ops"]["the model with grad enabled"]
+
+
+class SharpAttention(nn.Linear):
+    def forward(self, x):
+        hidden = super().forward(x).view(4, 12, 2, 16).transpose(1, 2)
+        values = hidden * (1 + 1000 * (COLUMNS[:16] == 3))
+        return functional.scaled_dot_product_attention(hidden * 16, hidden.flip(2) * 16, values, is_causal=True)
+
+
+class Variance(nn.Linear):
+    """The gradient of its bias is a sum that cancels."""
+
+    def forward(self, x):
+        return (super().forward(x) * (1 + 30 * (COLUMNS == 3))).var(1)
+
+
+@pytest.mark.parametrize("model", ["SharpAttention", "Variance"])
+def test_terms_that_cancel_beside_a_huge_channel_raise_no_alarm(model):
+    for seed in range(12):
+        spec = zoo.own(f"{__name__}:{model}", args=[16, 32], inputs=[{"shape": [4, 12, 16]}])
+        assert run_check("backward", seed=seed, **spec)["gradients"] == 2
