@@ -27,8 +27,11 @@ from runner.core.faults import FAULTS, ONE_OP  # noqa: E402
 from runner.core.listener import Listener  # noqa: E402
 from runner.engine import selftest  # noqa: E402
 from runner.engine.health.pool import Terms  # noqa: E402
+from runner.engine.health.run import LEAST_PATIENCE  # noqa: E402
 from runner.engine.health.supervisor import HealthSupervisor  # noqa: E402
 from runner.engine.interrupts import Stop  # noqa: E402
+from runner.machine import inventory  # noqa: E402
+from runner.machine.device import devices_of  # noqa: E402
 from runner.report.states import State, verdict  # noqa: E402
 from runner.suite.plan import Request  # noqa: E402
 from runner.suite.planner import make_plan  # noqa: E402
@@ -65,6 +68,8 @@ def run(command: list[str], env: dict[str, str], **how: object) -> tuple[str, fl
 
 
 def health(env: dict[str, str], *flags: str, **how: object) -> tuple[str, float, float]:
+    if not env and not devices_of(inventory()):  # neither the stand-in nor a real accelerator
+        flags = (*flags, "--target", "cpu")
     return run(["-m", "runner", "health", "--lock", "lock", *flags], env, **how)
 
 
@@ -94,7 +99,7 @@ def faults(arguments: argparse.Namespace) -> bool:
             fault, planted, _ = result.name.partition(": ")
             struck[fault if planted else ""].append(result)
 
-    with patch.object(selftest, "Supervisor", partial(HealthSupervisor, terms=Terms(patience=10))):
+    with patch.object(selftest, "Supervisor", partial(HealthSupervisor, terms=Terms(patience=LEAST_PATIENCE))):
         selftest.run_trial(make_plan(Request(("health",))), Sorter(), Stop())
     verdicts = {fault: verdict(cases) for fault, cases in struck.items() if fault}
     ops = [found.state is State.CRITICAL for fault, found in verdicts.items() if fault.startswith(ONE_OP)]

@@ -14,7 +14,8 @@ scontrol=/usr/bin/scontrol
 suite=health
 log=/var/log/runner-health.log
 
-# No target is named, as Slurm runs this on nodes without accelerators too.
+# No target is named, as Slurm runs this on nodes without accelerators too. Those log a WARNING, and are not drained.
+# Where every node has accelerators, add --target 'accelerator:*' to drain one whose cards have vanished.
 line=$("$runner" health "$suite" --convention slurm)
 printf '%s %s\n' "$(/bin/date +%FT%T)" "${line:-UNKNOWN runner does not start}" >>"$log"
 

@@ -16,17 +16,15 @@ from pathlib import Path
 from typing import IO, Any
 
 from runner.core.capture import Capture
-from runner.core.cpu import Allowance, thread_settings
+from runner.core.cpu import thread_settings
 from runner.core.protocol import MARK, Ending, Reply
 from runner.core.resources import PACKAGE
 from runner.core.signals import SHOW_STACK
-from runner.core.stillness import Stillness
 from runner.core.trouble import Trouble
+from runner.core.watchdog import STACK_GRACE, Patience, Watchdog
 
 POLL = 0.05
-STACK_GRACE = 0.3  # the worker prints its stack at the timeout; this lets it finish
 DYING, DYING_IN_A_HURRY = 10.0, 1.0  # seconds for a killed worker to go
-SHORTEST_HANG = 0.5
 CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP")  # a process brings these on itself
 FAMILY_VARIABLE = "RUNNER_WORKER"  # inherited by whatever a worker starts, which is how strays are found
 DEFAULTS = {"PYTORCH_DEBUG_XPU_FALLBACK": "1"}  # read as torch loads; without it, a fallback does not name its op
@@ -41,7 +39,7 @@ class Worker:
         """`env` changes the parent's environment, None removing a variable. `stopped` ends a call early."""
         self._stopped = stopped
         self._why_unborn = ""
-        self._patience: float | None = None
+        self._patience: Patience | None = None
         self._killed = False
         self.alive = False
         try:
@@ -85,18 +83,18 @@ class Worker:
     def call(self, request: dict[str, Any], timeout: float, progress: Callable[[str], None] | None = None) -> Reply:
         """Send a request and wait for its record. Without one, the reply says how the worker ended.
 
-        With `patience` in the request, a worker that shows no sign of life for so many seconds is taken to hang.
+        A health check adds `patience` to the request, with the fields of `Patience`.
         """
         if self._why_unborn:
             return Reply(message=f"no worker could be started: {self._why_unborn}", trouble=Trouble.SETUP)
-        self._patience = request.get("patience")
+        self._patience = Patience(**request["patience"]) if "patience" in request else None
         started = time.monotonic()
         reply = Reply()
         assert self._process.stdin
         with suppress(OSError):  # it has died already, which the wait below reports
             self._process.stdin.write(json.dumps(request | {"timeout": timeout}).encode() + b"\n")
             self._process.stdin.flush()
-        spent = self._collect(reply, started, timeout, progress)
+        spent = self._collect(reply, timeout, progress)
         reply.seconds = time.monotonic() - started
         if spent:
             self._kill()
@@ -121,10 +119,9 @@ class Worker:
                 with suppress(ValueError):
                     self._messages.put(json.loads(line.partition(MARK)[2]))
 
-    def _collect(self, reply: Reply, started: float, timeout: float, progress: Callable[[str], None] | None) -> bool:
+    def _collect(self, reply: Reply, timeout: float, progress: Callable[[str], None] | None) -> bool:
         """Fill in the reply. Returns whether the worker is spent."""
-        exited, still = False, Stillness(self._process.pid) if self._patience else None
-        allowance, optional = Allowance(self._process.pid, timeout), ""
+        exited, watchdog = False, Watchdog(self._process.pid, timeout, self._patience)
         while True:
             try:
                 message = self._messages.get(timeout=POLL)
@@ -135,12 +132,13 @@ class Worker:
                 message, exited = {}, self._process.poll() is not None
             reply.values |= message.get("values", {})
             reply.begun |= "begun" in message
-            optional = message.get("optional", optional)
+            if message:
+                watchdog.hear(message)
             if "warning" in message:
                 reply.warnings.append(message["warning"])
             if "progress" in message and progress:
                 progress(message["progress"])
-            if "ending" in message:
+            if "ending" in message and not watchdog.overdue:
                 reply.ending = Ending(message["ending"])
                 reply.message, reply.details = message.get("message", ""), message.get("details", "")
                 reply.applicable, reply.devices = message.get("applicable", True), message.get("devices", [])
@@ -149,36 +147,13 @@ class Worker:
             if self._stopped():
                 reply.message, reply.trouble = "interrupted before it finished", Trouble.INTERRUPTED
                 return True
-            if still and self._is_stuck(reply, still, bool(message)):
-                return True
-            if (elapsed := time.monotonic() - started) > POLL and allowance.is_spent(elapsed - STACK_GRACE):
-                late = f"timed out after {allowance}; if it is only slow, raise `timeout`"
-                if optional:
-                    reply.ending = Ending.RETURNED
-                    reply.warnings.append(f"{optional} is not verified: it {late}")
-                    return True
-                hung = still and reply.begun and still.stuck_for(max(SHORTEST_HANG, timeout / 2))
-                reply.message, reply.trouble = late, Trouble.HANG if hung else Trouble.TIMEOUT
+            if watchdog.gives_up(reply):
+                if reply.trouble == Trouble.HANG and SHOW_STACK:
+                    self._process.send_signal(SHOW_STACK)
+                    time.sleep(STACK_GRACE)
                 return True
             self._stdout.absorb()
             self._stderr.absorb()
-
-    def _is_stuck(self, reply: Reply, still: Stillness, heard: bool) -> bool:
-        assert self._patience
-        still.look()
-        if heard:
-            still.moved()
-        if still.stopped > self._patience:
-            reply.message, reply.trouble = "the worker was stopped from outside", Trouble.KILLED
-            return True
-        if not (reply.begun and still.stuck_for(self._patience)):
-            return False
-        reply.message = f"timed out: no sign of life for {self._patience:g} s; if it is only slow, give it a `timeout`"
-        reply.trouble = Trouble.HANG
-        if SHOW_STACK:
-            self._process.send_signal(SHOW_STACK)
-            time.sleep(STACK_GRACE)
-        return True
 
     def _kill(self) -> None:
         if self._killed:

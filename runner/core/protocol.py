@@ -30,8 +30,9 @@ class Reply:
     warnings: list[str] = field(default_factory=list)
     applicable: bool = True
     devices: list[str] = field(default_factory=list)  # at fault, where the check names them
-    trouble: str = ""  # a `Trouble`, where it raised or died
+    trouble: str = ""  # a `Trouble`, where the worker or its supervisor knows which
     begun: bool = False  # the imports were over, and the work on the device had started
     stdout: str = ""
     stderr: str = ""
     seconds: float = 0.0
+    longest_stall: float = 0.0  # seconds without a sign of life, where those were watched for

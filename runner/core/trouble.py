@@ -26,6 +26,7 @@ class Trouble(str, Enum):
     BUSY = "busy"
     MEMORY = "memory"
     TIMEOUT = "timeout"  # it was still working
+    SLOW = "slow"  # it passed, but showed no sign of life for a long time on the way
     KILLED = "killed"  # or stopped, from outside
     INTERRUPTED = "interrupted"
     DEADLINE = "deadline"

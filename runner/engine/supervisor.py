@@ -302,6 +302,9 @@ def result_of(case: Case, outcome: Outcome, message: str, **rest: Any) -> CaseRe
 
 
 def _from_reply(case: Case, target: Target | None, reply: Reply, outcome: Outcome, message: str) -> CaseResult:
+    trouble = Trouble.SLOW.value if reply.trouble == Trouble.SLOW else ""
+    if outcome.bad:
+        trouble = troubles.of_reply(case, reply)
     return result_of(
         case,
         outcome,
@@ -314,6 +317,6 @@ def _from_reply(case: Case, target: Target | None, reply: Reply, outcome: Outcom
         stdout=reply.stdout,
         stderr=reply.stderr,
         applicable=reply.applicable,
-        trouble=troubles.of_reply(case, reply) if outcome.bad else "",
-        subject=troubles.subject(case, reply.values) if outcome.bad else "",
+        trouble=trouble,
+        subject=troubles.subject(case, reply.values) if trouble else "",
     )

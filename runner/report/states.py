@@ -23,7 +23,7 @@ class State(IntEnum):
 
 
 WORST_FIRST = (State.CRITICAL, State.UNKNOWN, State.WARNING, State.OK)
-UNTESTED = (Trouble.BUSY, Trouble.DEADLINE, Trouble.INTERRUPTED)  # also where the case is only skipped
+IN_DOUBT = (Trouble.BUSY, Trouble.SLOW, Trouble.DEADLINE, Trouble.INTERRUPTED)  # UNKNOWN, whatever the case's outcome
 # What to say of each trouble. Without {device}, it is the whole node's.
 WORDS: dict[str, str] = {
     Trouble.WRONG: "{device} wrong {subject}",
@@ -35,6 +35,7 @@ WORDS: dict[str, str] = {
     Trouble.DEAD: "{device} dead: {error}",
     Trouble.CRASH: "{device} crashed once in {subject}",
     Trouble.HANG: "{device} hung once in {subject}",
+    Trouble.SLOW: "{device} slow in {subject}",
     Trouble.SETUP: "{cause}",
     Trouble.MODEL: "the model fails in {subject}: {message}",
     Trouble.USAGE: "{message}",
@@ -87,7 +88,7 @@ def verdict(cases: Sequence[CaseResult]) -> Verdict:
 def finding(case: CaseResult) -> Finding | None:
     """What a case has against its node, or leaves in doubt."""
     trouble = case.trouble or (_untold(case) if case.outcome.bad else "")
-    if case.outcome.bad or trouble in UNTESTED:
+    if case.outcome.bad or trouble in IN_DOUBT:
         words = WORDS.get(trouble, "{device} {subject}: {message}") if case.suite != "runner" else "{message}"
         message = _first_line(case.message)
         if trouble == Trouble.WRONG and " " not in case.subject and "op" not in case.values:

@@ -1,5 +1,6 @@
 """Signs of life for a supervisor that must tell a hang from slow work: a message whenever Python has moved on."""
 
+import ctypes
 import faulthandler
 import sys
 import threading
@@ -11,6 +12,7 @@ from runner.core.signals import SHOW_STACK
 
 INTERVAL = 0.1
 DEPTH = 8  # of the frames that tell one place from another
+_unanswered: set[bool] = set()  # not empty while the main thread has yet to answer `_main_thread_has_run`
 
 
 @contextmanager
@@ -18,7 +20,8 @@ def pulsing(send: Callable[[dict[str, Any]], None]) -> Iterator[None]:
     def watch() -> None:
         before = None
         while not done.wait(INTERVAL):
-            if (now := _places()) != before:
+            now = _places()
+            if _main_thread_has_run() or now != before:
                 send({"pulse": True})
             before = now
 
@@ -31,6 +34,20 @@ def pulsing(send: Callable[[dict[str, Any]], None]) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
+
+
+def _main_thread_has_run() -> bool:
+    """Returns whether the main thread has run any Python code since this last returned True.
+
+    A loop around a slow op is at the same place whenever it is looked at. So the interpreter is asked to empty a set
+    before the main thread's next instruction. The callback is a C function, which no profiler or compiler can see.
+    """
+    if _unanswered:
+        return False
+    _unanswered.add(True)
+    if ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PySet_Clear, ctypes.py_object(_unanswered)) != 0:
+        _unanswered.clear()  # the interpreter's queue is full, so ask again next time
+    return True
 
 
 def _places() -> list[tuple[int, int, int]]:

@@ -40,7 +40,8 @@ def test_a_device_that_fails_again_in_a_new_process_is_critical(project, fault, 
 
 
 def test_a_kernel_that_hangs_twice_is_critical(project):
-    project.write("site/sitecustomize.py", "import runner.engine.health.run as run; run.PATIENCE_SHARE = 0")
+    impatient = "import runner.engine.health.run as run; run.PATIENCE_SHARE, run.LEAST_PATIENCE = 0, 5"
+    project.write("site/sitecustomize.py", impatient)
     project.write("suite.yaml", FORWARD)
     env = standin.environment("cuda", 1, "hang:dtype=bfloat16")
     env["PYTHONPATH"] += ":site"

@@ -31,8 +31,9 @@ if TYPE_CHECKING:
     from runner.suite.plan import Request
 
 SHARED_BYTES = 2**28  # of each device under `--busy share`
-# A hang must be seen twice within the deadline, with torch imported before each.
-PATIENCE_SHARE, LEAST_PATIENCE = 0.2, 3.0
+# A worker hangs if it shows no sign of life for this share of the deadline, and for more than half a minute in any
+# case. That is as long as the default deadline allows, as the hang must still be seen again in a new process.
+PATIENCE_SHARE, LEAST_PATIENCE = 0.5, 31.0
 SPARE_FOLDER = "/dev/shm"  # writable also in a container whose root is not
 
 

@@ -8,13 +8,16 @@ from runner.core.protocol import Ending, Reply
 from runner.core.results import CaseResult, Outcome
 from runner.core.trouble import PROOF, WHEN_REPEATED, Trouble
 from runner.engine import troubles
-from runner.engine.health.pool import Terms, WaryPool, repeated
+from runner.engine.health.pool import Terms, WaryPool, computes_on_cpu, repeated
 from runner.engine.interrupts import Stop
 from runner.engine.pool import Env, Target
 from runner.engine.supervisor import Supervisor, result_of
 from runner.engine.world import Meeting
 from runner.suite.plan import Case, Plan
 from runner.suite.registry import Scope
+
+# A GPU node whose cards have all vanished looks just like a node that never had any.
+NO_ACCELERATOR = "in use: no accelerator was found; if that is meant, add --target cpu"
 
 
 class HealthSupervisor(Supervisor):
@@ -25,6 +28,7 @@ class HealthSupervisor(Supervisor):
         self._pool = WaryPool(self._machine, stop, terms)
         self._sharing = bool(terms.allowance)
         self._given_up: dict[str | None, str] = {}  # a target that keeps crashing or hanging -> the case that showed it
+        self._told_of_cpu = False
         self._control = threading.Lock()
         self._found: list[CaseResult] = []  # at once, while a result still waits for its turn to be recorded
 
@@ -68,10 +72,16 @@ class HealthSupervisor(Supervisor):
         if target and case.entry.check.scope is Scope.GROUP and (busy := self._busy_among(case, target)):
             return result_of(case, Outcome.SKIPPED, f"not run: {busy} is busy", trouble=Trouble.BUSY.value)
         result = super()._attempts(case, target)
-        if target:  # what happened as it was opened is told with its next case
-            told, target.reply.warnings = target.reply.warnings, []
-            result = replace(result, warnings=(*told, *result.warnings))
-        return result
+        if not target:
+            return result
+        # What happened as the target was opened is told with its next case.
+        told, target.reply.warnings = target.reply.warnings, []
+        if told and target.reply.trouble == Trouble.SLOW and not result.trouble:
+            result = replace(result, trouble=Trouble.SLOW.value, subject="first kernels")
+        if result.applicable and computes_on_cpu(target) and case.target != "cpu" and not self._told_of_cpu:
+            self._told_of_cpu = True
+            told = [NO_ACCELERATOR, *told]
+        return replace(result, warnings=(*told, *result.warnings))
 
     def _busy_among(self, case: Case, target: Target) -> str | None:
         """A group's check takes every device."""
@@ -87,15 +97,15 @@ class HealthSupervisor(Supervisor):
         if first.trouble == Trouble.HANG and "busy" in target.facts:
             return replace(first, trouble=Trouble.BUSY)
         self._pool.rest(case.target, env)
-        self._pool.suspects.add(case.target)
-        again = self._pool.prepare(case, env)
-        self._pool.suspects.discard(case.target)
-        assert again
-        if not again.usable:
-            return repeated(first, again.reply) if again.reply.trouble in WHEN_REPEATED.values() else first
-        reply = repeated(first, super()._reply(case, env, again, meeting))
-        if reply.trouble in WHEN_REPEATED.values() and troubles.has_own_model(case) and target.family != "cpu":
-            return reply if self._runs_on_the_cpu(case, env) else replace(reply, trouble=Trouble.MODEL)
+        with self._pool.repeating(case.target, first.trouble):
+            again = self._pool.prepare(case, env)
+            assert again
+            if not again.usable:
+                return repeated(first, again.reply) if again.reply.trouble in WHEN_REPEATED.values() else first
+            reply = repeated(first, super()._reply(case, env, again, meeting))
+        may_be_the_model = troubles.has_own_model(case) and target.family != "cpu"
+        if reply.trouble in WHEN_REPEATED.values() and may_be_the_model and not self._runs_on_the_cpu(case, env):
+            return first if self._stop() else replace(reply, trouble=Trouble.MODEL)
         return reply
 
     def _runs_on_the_cpu(self, case: Case, env: Env) -> bool:

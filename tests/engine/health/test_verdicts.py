@@ -27,6 +27,7 @@ WRONG = {"ending": Ending.FAILED, "message": "it differs", "values": {"op": "ate
 CRASH = {"message": "the worker was killed by SIGSEGV", "trouble": Trouble.CRASH}
 HANG = {"message": "timed out: no sign of life", "trouble": Trouble.HANG}
 KILLED = {"message": "the worker was killed by SIGKILL", "trouble": Trouble.KILLED}
+STALLED = {"ending": Ending.RETURNED, "longest_stall": 1000}
 SLOW = {"message": "timed out after 1 s", "trouble": Trouble.TIMEOUT}
 BUSY = {"ending": Ending.SKIPPED, "message": "busy: in use by process 7", "values": {"busy": "in use by process 7"}}
 
@@ -45,6 +46,7 @@ class Node:
         self.project, self.capfd, self.script, self.steps = project, capfd, {}, []
         self.cards = self.seen = 2
         self.time_is_up = False
+        self.patience = []
         node = self
 
         class Worker:
@@ -70,6 +72,7 @@ class Node:
         on_cpu, number = family == "cpu" or not self.seen, int(index) if index.isdigit() else 0
         step, device = request.get("check", "open"), "cpu" if on_cpu else f"cuda:{number}"
         self.steps.append((step, device))
+        self.patience.append(request.get("patience"))
         facts = {"count": self.seen or 1} if step == "detect" else {}
         if step == "open":
             if (family in ("cuda", "accelerator") and on_cpu) or (number and number >= self.seen):
@@ -123,6 +126,9 @@ def test_a_healthy_node_is_ok_and_its_quick_cases_go_first(node):
         ("forward", [SLOW, SLOW], 3, "UNKNOWN cuda:1 bf16 forward: timed out after 1 s"),
         ("forward", [raised("TypeError: ours", Trouble.ERROR)] * 2, 3, "UNKNOWN cuda:1 bf16 forward: TypeError: ours"),
         ("forward", [raised("out of memory", Trouble.MEMORY)], 3, "UNKNOWN cuda:1 out of memory in bf16 forward"),
+        ("forward", [STALLED], 3, "UNKNOWN cuda:1 slow in bf16 forward"),
+        ("forward", [HANG, STALLED], 3, "UNKNOWN cuda:1 slow in bf16 forward"),
+        ("open", [STALLED], 3, "UNKNOWN cuda:1 slow in first kernels"),
         ("open", [BUSY], 3, "UNKNOWN cuda:1 busy"),
         ("soak", ["until the deadline"], 3, "UNKNOWN not finished by the deadline"),
     ],
@@ -149,6 +155,49 @@ def test_waiting_behind_a_job_on_a_shared_device_is_no_hang(node):
 def test_a_fault_that_was_found_before_the_deadline_stands(node):
     node.script = {("forward", "cuda:1"): [WRONG], ("soak", "cuda:0"): ["until the deadline"]}
     assert node.health() == (2, "CRITICAL cuda:1 wrong bf16 matmul; not finished by the deadline")
+
+
+@pytest.mark.parametrize(
+    ("deadline", "entry", "first", "patience"),
+    [
+        ("50s", "", HANG, [31, 31, 3.1, 3.1]),
+        ("15s", "", HANG, [31, 31, 3.1, 3.1]),  # a short deadline does not make a slow op a hang
+        ("10m", "", HANG, [300, 300, 30, 30]),
+        ("50s", "", CRASH, [31, 31, 31, 31]),
+        ("50s", ", timeout: 1", HANG, [31, 31, 3.1, 3.1]),  # nor does a short timeout
+        ("50s", ", timeout: 40", HANG, [31, 40, 3.1, 40]),
+    ],
+)
+def test_a_hang_takes_over_half_a_minute_and_only_its_repeat_less(node, monkeypatch, deadline, entry, first, patience):
+    monkeypatch.setattr(Deadline, "left", property(lambda deadline: deadline.seconds))
+    node.script["forward", "cuda:0"] = [first]
+    node.health("--deadline", deadline, suite=f"{{targets: [cuda], checks: [{{check: forward, model: mlp{entry}}}]}}")
+    assert [asked["seconds"] for asked in node.patience] == pytest.approx(patience)
+    assert not any(asked["on_cpu"] for asked in node.patience)
+
+
+def test_a_case_with_a_timeout_of_its_own_is_not_slow_within_it(node):
+    node.script["forward", "cuda:0"] = [STALLED]
+    assert node.health(suite="{targets: [cuda], checks: [{check: forward, model: mlp, timeout: 2000}]}")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("targets", "flags", "state"),
+    [
+        ("", [], "WARNING"),
+        ("targets: ['auto:*'], ", [], "WARNING"),
+        ("targets: [cpu], ", ["--target", "auto"], "WARNING"),
+        ("targets: [cpu], ", [], "OK"),
+        ("", ["--target", "cpu"], "OK"),
+    ],
+)
+def test_a_node_without_an_accelerator_is_ok_only_if_its_cpu_was_named(node, targets, flags, state):
+    node.cards = node.seen = 0
+    checks = "[{check: soak, when: {target: accelerator}}, {check: forward, model: mlp}]"
+    line = node.health(*flags, "--prometheus", "r.prom", suite=f"{{{targets}checks: {checks}}}")[1]
+    assert line.startswith(state) and ("no accelerator" in line) is (state == "WARNING")
+    assert line in (node.project.folder / "r.prom").read_text()
+    assert node.patience[-1]["on_cpu"]
 
 
 def test_devices_are_checked_side_by_side(node):
