@@ -115,6 +115,13 @@ class Context:
         finally:
             self._send({"optional": ""})
 
+    def restart_timeout(self, step: str) -> None:
+        """Give the step that begins now a whole timeout of its own. `time_left` goes on counting down the first one.
+
+        If the step runs out of time, the case is inconclusive while the worker still works, and an error if it hangs.
+        """
+        self._send({"step": step})
+
 
 @dataclass(frozen=True)
 class Registration:
