@@ -208,6 +208,56 @@ def test_a_compiler_that_raises_in_a_later_way_is_an_error_that_names_it(miscomp
         check("Plain", ways=None)
 
 
+def raising(error, when):
+    def change(result):
+        if when() and result.dtype != torch.float64:
+            raise error
+        return result
+
+    return faulty("addmm", change)
+
+
+@pytest.mark.parametrize(
+    ("way", "words"),
+    [
+        ("no_grad", "CUDA error: an illegal memory access was encountered"),
+        ("no_grad", "could not execute a primitive"),
+        ("autocast_bf16", "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED with dtype bf16"),
+        ("autocast_bf16", "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"),
+        ("dropout", "CUDA error: unspecified launch failure"),
+    ],
+)
+def test_a_device_error_in_eager_in_a_later_way_is_no_pass(miscompiles, monkeypatch, way, words):
+    begun = []
+    monkeypatch.setattr(Context, "progress", lambda _, text: begun.append(text))
+    with pytest.raises(RuntimeError, match=words):
+        check("Dropping", ways=None, during=raising(RuntimeError(words), lambda: way in begun))
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("\"tanh_cpu\" not implemented for 'Half'"),
+        RuntimeError("Index put requires the source and destination dtypes match, got Float and Half"),
+        torch.cuda.OutOfMemoryError("CUDA out of memory"),
+        AssertionError(),
+    ],
+)
+def test_a_way_that_the_model_or_the_target_does_not_take_is_listed(miscompiles, monkeypatch, error):
+    begun = []
+    monkeypatch.setattr(Context, "progress", lambda _, text: begun.append(text))
+    values = check("Plain", ways=None, during=raising(error, lambda: begun[-1:] == ["autocast_fp16"]))
+    assert values["not_tried"]["autocast_fp16"].startswith("eager raises")
+
+
+def test_a_later_call_is_never_optional_and_gets_its_own_timeout(miscompiles, monkeypatch):
+    steps = []
+    monkeypatch.setattr(Context, "restart_timeout", lambda _, step: steps.append(step))
+    monkeypatch.delattr(Context, "optional")
+    check("Plain", ways=None)
+    assert steps[0] == "the way of calling `no_grad`"
+
+
 def test_a_result_of_another_dtype_fails(miscompiles):
     miscompiles("linear", lambda x: x.float())
     with pytest.raises(Failure, match="output: its dtype is fp32, and bf16 in eager"):

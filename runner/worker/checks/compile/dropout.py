@@ -19,6 +19,7 @@ from runner.core.trusted import trusted
 from runner.worker import compat
 from runner.worker.checks.compile.calls import Change, advance, is_random, summary
 from runner.worker.checks.compile.compiler import BLAME, Compiler, Live, compiled, outcome
+from runner.worker.checks.compile.eager_errors import sparing_refusals
 from runner.worker.checks.compile.ledger import NotTried, Verdict
 from runner.worker.checks.compile.settings import Settings
 from runner.worker.dtypes import PRECISIONS
@@ -61,14 +62,14 @@ def judge_dropout(ctx: Context, model: Model, settings: Settings, first: bool) -
     """Raises `Failure` or `NotTried`."""
     try:
         model = in_training(model)
-        if not is_random(model):
-            raise NotTried("the model's outputs depend on no random numbers in training mode")
+        draws = is_random(model)
+    except Exception as refusal:  # in float64 on the CPU, so this says nothing of the target
+        raise NotTried(f"in training mode, the model raises {summary(refusal)}") from None
+    if not draws:
+        raise NotTried("the model's outputs depend on no random numbers in training mode")
+    with sparing_refusals(ctx.backend, OPTIONS):
         eager = _Seeded(Live.eager(ctx.backend, model, OPTIONS), model)
         repeats = eager.repeats()
-    except NotTried:
-        raise
-    except Exception as refusal:
-        raise NotTried(f"in training mode, eager raises {summary(refusal)}") from None
     if not repeats:
         raise NotTried("the model does not repeat its outputs under one seed, even in eager")
     with compiled(ctx.backend, model, OPTIONS, settings, compiler := Compiler(settings)) as live:

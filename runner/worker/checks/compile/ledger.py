@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 from runner.core.contract import Context, Failure, Skip
@@ -26,7 +25,10 @@ class Verdict:
 
 
 class Ledger:
-    """What was tried, and what was not. Unless the ways are `required`, all calls but the first yield to the clock."""
+    """Records which calls were tried. Unless the ways are `required`, a later call is begun only if time is left.
+
+    A call that was begun must finish, or the case is no pass. So it gets a whole timeout, as the first call did.
+    """
 
     def __init__(self, ctx: Context, ways: list[str], required: bool) -> None:
         self._ctx, self._ways, self._required = ctx, ways, required
@@ -38,20 +40,21 @@ class Ledger:
 
     def attempt(self, way: str, name: str, judge: Callable[[], Verdict]) -> bool:
         """Returns whether the call was made."""
-        optional = bool(self.tried) and not self._required and not self._doubts.get(self._first)
-        if optional and self._ctx.time_left() < max(RESERVE * self._longest, LEAST_RESERVE):
+        may_be_left_out = bool(self.tried) and not self._required and not self._doubts.get(self._first)
+        if may_be_left_out and self._ctx.time_left() < max(RESERVE * self._longest, LEAST_RESERVE):
             self.skip(name, NO_TIME)
             return False
-        self._report(dict.fromkeys([name, *self._ways[self._ways.index(way) + 1 :]], NO_TIME) if optional else {})
+        if may_be_left_out:
+            self._ctx.restart_timeout(f"the way of calling `{name}`")
+        self._report()
         self._ctx.progress(name)
         started = time.monotonic()
         try:
-            with self._ctx.optional(f"the way of calling `{name}`") if optional else nullcontext():
-                verdict = judge()
+            verdict = judge()
         except NotTried as reason:
             self.skip(name, str(reason))
             return False
-        except Failure:
+        except (Failure, Exception):
             self._ctx.report(way=name)
             self._report()
             raise
@@ -76,6 +79,6 @@ class Ledger:
             if name in self._doubts:
                 raise Skip(f"inconclusive: compiled, in the way `{name}`, {self._doubts[name]}")
 
-    def _report(self, pending: dict[str, str] | None = None) -> None:
+    def _report(self) -> None:
         calls = {way: count for way, count in self.tried.items() if count}
-        self._ctx.report(calls=calls, not_tried=self._not_tried | (pending or {}), inconclusive=self._doubts)
+        self._ctx.report(calls=calls, not_tried=self._not_tried, inconclusive=self._doubts)
