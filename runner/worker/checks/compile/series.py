@@ -1,14 +1,15 @@
 """One way of calling a compiled model: a series of calls, each held against float64 as the eager model is."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 
 import torch
 
 from runner.core.contract import Context, Failure, Skip
-from runner.worker.checks.compile.calls import Call, Change, advance, rehearsed, summary
+from runner.worker.checks.compile.calls import Call, Change, advance, rehearsed
 from runner.worker.checks.compile.compiler import BLAME, Compiler, compiled, outcome
+from runner.worker.checks.compile.eager_errors import sparing_refusals
 from runner.worker.checks.compile.ledger import NotTried, Verdict
 from runner.worker.checks.compile.settings import Settings
 from runner.worker.dtypes import dtype_name
@@ -59,13 +60,10 @@ class Series(ExitStack):
             raise NotTried(call)
         try:
             require_autocast(backend, options)
-            eager = run_watched(backend, call, options)
+            with nullcontext() if essential else sparing_refusals(backend, options):
+                eager = run_watched(backend, call, options)
         except Skip as lacking:
             raise NotTried(str(lacking)) from None
-        except Exception as refusal:
-            if essential:
-                raise
-            raise NotTried(f"eager raises {summary(refusal)}") from None
         return call, with_decisions(backend, call, options, eager) if eager.decisions is None else eager
 
     def _start(self, decisions: Decisions | None = None) -> None:
