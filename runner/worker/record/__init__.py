@@ -20,10 +20,11 @@ from runner.worker.dtypes import dtype_name
 from runner.worker.models import Model
 from runner.worker.models.inputs import Arguments
 from runner.worker.models.outputs import select_outputs
-from runner.worker.record.moved import LIMIT, movement
+from runner.worker.record.moved import LIMIT, movement, unseen_by
 from runner.worker.record.stored import Record, Unusable, read, write
 from runner.worker.record.trace import Trace, trace_of, with_weights
 from runner.worker.verify.compare import worst
+from runner.worker.verify.end_to_end import GRADIENT
 from runner.worker.verify.exact import same_values
 
 
@@ -116,8 +117,13 @@ class Recording:
         if not closest.elements:
             raise Skip("inconclusive: float32's rounding alone would move this model beyond any limit on its record")
         for one in found.comparison.measures:
-            if one.inconclusive and one.error > LIMIT and one.name in record.trace["outputs"]:
-                raise Skip(f"inconclusive: {one.name} has moved by {one.error:.2g}, but so float32's rounding moves it")
+            if one.inconclusive and one.error > LIMIT and not one.name.startswith(GRADIENT):
+                how = "has changed" if one.name in found.trace["integers"] else f"has moved by {one.error:.2g}"
+                raise Skip(f"inconclusive: {one.name} {how}, but so float32's rounding moves it")
+        if unseen := unseen_by(record.trace, found.trace):
+            ctx.warn(
+                f"a record of format 1 may miss a small change in {', '.join(unseen)}; make it again with --record"
+            )
         return model, found.trace
 
 

@@ -1,6 +1,8 @@
 """64 numbers that stand for a tensor of any size: two sketches are about as far apart as their tensors are."""
 
 import hashlib
+import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -21,21 +23,50 @@ def weights(label: str, *shape: int) -> Tensor:
     return torch.frombuffer(stream, dtype=torch.int8)[:count].view(shape).double().add_(0.5).div_(128)
 
 
-def sketch_of(tensor: Tensor) -> Tensor:
-    """Its rows and its columns, each mixed down to eight."""
-    tensor = torch.atleast_2d(as_real(tensor))
+def sketch_of(tensor: Tensor, under: float = math.inf) -> Tensor:
+    """Mixes its rows and its columns down to eight each. Elements as large as `under` are left out."""
     total = torch.zeros(SIDE, SIDE, dtype=torch.float64)
+    tensor = torch.atleast_2d(as_real(tensor))
     if not tensor.numel():
         return total.flatten().float()
-    width = tensor.shape[-1]
+    width, start = tensor.shape[-1], 0
     columns, rows = weights("columns", width, SIDE), weights("rows", tensor.numel() // width, SIDE)
-    step = max(1, PIECE * len(tensor) // tensor.numel())
-    for start, mix in zip(range(0, len(tensor), step), rows.split(step * len(rows) // len(tensor)), strict=True):
-        part = tensor[start : start + step]
-        values = (part.whole() if isinstance(part, Lazy) else part).double().reshape(-1, width)
-        if not values.abs().max() < HUGE:
-            values = values.where(values.abs() < HUGE, values.sign().nan_to_num())
-        if values.min() < MASK and 0 < (rest := values.where(values >= MASK, 0)).abs().max() < ORDINARY:
-            values = rest - (values < MASK).double()
-        total += mix.T @ (values @ columns)
+    for piece in pieces_of(tensor):
+        values = piece.double().reshape(-1, width)
+        values = _with_masks_as_ones(values) if under == math.inf else _faded(values, under)
+        total += rows[start : start + len(values)].T @ (values @ columns)
+        start += len(values)
     return total.flatten().float()
+
+
+def checksum_of(tensor: Tensor) -> Tensor:
+    """Hashes the values of an integer or boolean tensor, whatever its dtype. Each of the 64 numbers is one byte."""
+    digest = hashlib.sha512()
+    for piece in pieces_of(tensor):
+        digest.update(piece.long().contiguous().numpy().astype("<i8").tobytes())
+    return torch.tensor(list(digest.digest()), dtype=torch.float32)
+
+
+def pieces_of(tensor: Tensor) -> Iterator[Tensor]:
+    """Yields a few rows at a time, dense and real, so that a lazy tensor is never held whole."""
+    tensor = torch.atleast_2d(as_real(tensor))
+    if tensor.numel():
+        step = max(1, PIECE * len(tensor) // tensor.numel())
+        for start in range(0, len(tensor), step):
+            piece = tensor[start : start + step]
+            yield piece.whole() if isinstance(piece, Lazy) else piece
+
+
+def _with_masks_as_ones(values: Tensor) -> Tensor:
+    """Keeps only the place and the sign of a mask."""
+    if not values.abs().max() < HUGE:
+        values = values.where(values.abs() < HUGE, values.sign().nan_to_num())
+    if values.min() < MASK and 0 < (rest := values.where(values >= MASK, 0)).abs().max() < ORDINARY:
+        values = rest - (values < MASK).double()
+    return values
+
+
+def _faded(values: Tensor, cutoff: float) -> Tensor:
+    """Fades elements out from half the cutoff on. At a sharp edge, rounding could move a whole element in or out."""
+    values = values.nan_to_num(0, 0, 0)
+    return values * (2 - 2 * values.abs() / cutoff).clamp(0, 1)

@@ -20,12 +20,16 @@ from runner.worker.models import Model
 from runner.worker.models.inputs import Arguments
 from runner.worker.models.outputs import select_outputs, split_outputs
 from runner.worker.modes import Run
-from runner.worker.record.sketch import sketch_of, weights
+from runner.worker.record.outliers import cutoffs_of
+from runner.worker.record.sketch import checksum_of, sketch_of, weights
+from runner.worker.verify.end_to_end import GRADIENT
 from runner.worker.verify.passes import PassOptions, directions
 from runner.worker.verify.reference import in_float64
 from runner.worker.verify.rounding import Rounding
 
-SECTIONS = ("outputs", "gradients", "modules", "backward", "weights")
+SECTIONS = ("outputs", "gradients", "modules", "backward", "weights", "integers", "inliers")
+JUDGED = {"outputs": "", "gradients": GRADIENT}  # the sections that can fail a case, and how their tensors' names start
+UNDER = " under "  # between a tensor's name and a cutoff, in the names of `inliers`
 MAX_CALLS = 4  # of one module
 CACHE = "past_key_values"  # a tuple of tensors in transformers 4, and an object since
 
@@ -36,7 +40,8 @@ class Sketch(NamedTuple):
 
 
 # By section and name, in the order of the pass. `modules` has what each module returns. `backward` has the gradient of
-# its input and those of its parameters.
+# its input and those of its parameters. `integers` has a checksum of each integer or boolean output, and `inliers` has
+# further sketches of each output or gradient with outliers. A record of format 1 lacks these two.
 Trace = dict[str, dict[str, Sketch]]
 
 
@@ -55,17 +60,18 @@ def trace_of(model: Model, gradients: bool, known: Trace | None = None, rounded:
     """`known` is the record, whose outputs alone then make the loss. `rounded` simulates float32."""
     trace: Trace = {section: {} for section in SECTIONS}
     options = PassOptions(PRECISIONS["fp32"], gradients)
+    note = partial(_note_in_full, trace, cutoffs_in(known) if known and "inliers" in known else None)
 
     def receive(name: str, gradient: Tensor) -> None:
-        _note(trace["gradients"], name, gradient)
+        note("gradients", name, gradient)
         trace["backward"][f"{name.rpartition('.')[0]} {name}"] = trace["gradients"][name]
 
     fields = {name: getattr(model, name) for name in Model.__dataclass_fields__}
     only = None if known is None else set(known["outputs"])
-    traced = _Traced(**fields, inner=model, trace=trace, only=only)
+    traced = _Traced(**fields, inner=model, trace=trace, only=only, note=note)
     result = in_float64(traced, options, receive=receive, rounding=_Float32(options) if rounded else None)
     for name, buffer in (result.buffers or {}).items():
-        _note(trace["outputs"], name, buffer)
+        note("outputs", name, buffer)
     return trace
 
 
@@ -82,6 +88,31 @@ def module_of(entry: str) -> str:
     return entry.rpartition(" ")[0]
 
 
+def cutoffs_in(trace: Trace) -> dict[str, list[float]]:
+    """Returns the cutoffs of its `inliers`, by tensor."""
+    cutoffs: dict[str, list[float]] = {}
+    for entry in trace["inliers"]:
+        name, _, cutoff = entry.rpartition(UNDER)
+        cutoffs.setdefault(name, []).append(float(cutoff))
+    return cutoffs
+
+
+def _note_in_full(
+    trace: Trace, cutoffs: dict[str, list[float]] | None, section: str, name: str, tensor: Tensor
+) -> None:
+    """Notes an output or a gradient with all that its one sketch could miss. `cutoffs` are those of the record."""
+    _note(trace[section], name, tensor)
+    if name not in trace[section]:
+        return
+    shape, name = list(tensor.shape), JUDGED[section] + name
+    with trusted(), plain_torch(), torch.no_grad():
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            trace["integers"][name] = Sketch(shape, checksum_of(tensor))
+            return
+        for cutoff in cutoffs_of(tensor) if cutoffs is None else cutoffs.get(name, []):
+            trace["inliers"][f"{name}{UNDER}{cutoff:.3g}"] = Sketch(shape, sketch_of(tensor, under=cutoff))
+
+
 def _note(section: dict[str, Sketch], name: str, tensor: Tensor) -> None:
     if not tensor.is_nested and tensor.is_cpu:
         with trusted(), plain_torch(), torch.no_grad():
@@ -95,6 +126,7 @@ class _Traced(Model):
     inner: Any = None
     trace: Trace = field(default_factory=dict)
     only: set[str] | None = None
+    note: Any = None  # takes a section, a name and a tensor
 
     def inputs(self, draw: int = 0) -> Arguments:
         return self.inner.inputs(draw)
@@ -107,7 +139,7 @@ class _Traced(Model):
         found = {name: tensor for name, tensor in found.items() if not name.startswith(CACHE)}
         loss = torch.zeros(())
         for name, tensor in found.items():
-            _note(self.trace["outputs"], name, tensor)
+            self.note("outputs", name, tensor)
             if tensor.requires_grad and (self.only is None or name in self.only):
                 real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
                 with plain_torch():

@@ -1,6 +1,7 @@
 """`--record` and `--against`, in this process. `tests/end_to_end/test_upgrades.py` has the command line."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,9 @@ from runner.report.records import path_of
 from runner.testing import run_check
 from runner.worker.models import load_model
 from runner.worker.record import Recording
+from runner.worker.record.outliers import cutoffs_of
 from runner.worker.record.sketch import sketch_of, weights
+from runner.worker.record.trace import SECTIONS
 from tests.worker.record import upgraded
 
 NET = {"import": "tests.worker.record.upgraded:Net", "mode": "train", "inputs": [{"$tensor": {"shape": [6, 4]}}]}
@@ -114,8 +117,8 @@ def flipped(path):
         (lambda case: flipped(case.tensors), "checksum"),
         (lambda case: edited(case.json, lambda text: {"gradients": {}}), "checksum"),
         (
-            lambda case: edited(case.json, lambda text: {"format": 2}),
-            "has format 2, and this version of runner reads 1",
+            lambda case: edited(case.json, lambda text: {"format": 3}),
+            "has format 3, and this version of runner reads 2",
         ),
     ],
 )
@@ -138,12 +141,15 @@ def test_a_case_that_fails_is_not_recorded_but_says_what_moved(case):
         case("against", upgrade="scaled", check=failing)
 
 
-def test_a_record_of_format_1_still_holds(case):
-    """The sample must never be made again: users keep their records across releases of runner too."""
+@pytest.mark.parametrize("sample", ["format-1", "format-2"])
+def test_a_record_of_each_format_still_holds(case, sample):
+    """The samples must never be made again: users keep their records across releases of runner too."""
     case.json.parent.mkdir()
     for path in (case.json, case.tensors):
-        path.write_bytes(Path(__file__).with_name("samples").joinpath("format-1").with_suffix(path.suffix).read_bytes())
+        path.write_bytes(Path(__file__).with_name("samples").joinpath(sample).with_suffix(path.suffix).read_bytes())
     spec = NET | {"weights": str(Path(__file__).with_name("samples") / "weights.safetensors")}
+    if sample == "format-2":
+        spec["import"] = "tests.worker.record.upgraded:Choosing"
     assert case("against", spec)["record_error"] < 1e-6
 
 
@@ -193,3 +199,86 @@ def test_an_output_that_moved_within_a_limit_that_means_nothing_is_no_pass(case)
     case("against", spec, keeps="outputs")
     with pytest.raises(Skip, match=r"inconclusive: noisy has moved by 0\.001"):
         case("against", spec, keeps="outputs", upgrade="scaled")
+
+
+def spec_of(name, *args):
+    return NET | {"import": f"tests.worker.record.upgraded:{name}", "args": list(args)}
+
+
+def as_format_1(monkeypatch):
+    """Within it, a record is written without the sections that came with format 2."""
+    monkeypatch.setattr("runner.worker.record.stored.FORMAT", 1)
+    monkeypatch.setattr("runner.worker.record.stored.SECTIONS", SECTIONS[:5])
+
+
+@pytest.mark.parametrize(
+    ("upgrade", "name", "size", "largest"),
+    [
+        ("token", "ids", 8, 50_000),
+        ("token", "ids", 2**20, 50_000),
+        ("token", "ids", 100, 2**62),  # float64 cannot hold these
+        ("swapped", "ids", 2**20, 50_000),
+        ("flag", "flags", 2**20, 2),
+        ("count", "buffer seen", 8, 2**40),
+    ],
+)
+def test_one_integer_that_has_changed_fails_at_any_size(case, upgrade, name, size, largest):
+    spec = spec_of("Tokens", size, largest)
+    case("record", spec, keeps="outputs")
+    case("against", spec, keeps="outputs", upgrade="int32" if largest < 2**31 else "")
+    with pytest.raises(Failure, match=f"\n{name}: it has changed"):
+        case("against", spec, keeps="outputs", upgrade=upgrade)
+
+
+def test_integers_that_became_floats_do_not_fit(case):
+    case("record", spec_of("Tokens", 8, 9))
+    with pytest.raises(Failure, match="ids held integers, and now holds floats"):
+        case("against", spec_of("Tokens", 8, 9), upgrade="float")
+
+
+def test_a_choice_that_rounding_changes_too_is_inconclusive(case):
+    case("record", spec_of("NearTies"), keeps="outputs")
+    case("against", spec_of("NearTies"), keeps="outputs")
+    with pytest.raises(Skip, match="inconclusive: best has changed"):
+        case("against", spec_of("NearTies"), keeps="outputs", upgrade="tipped")
+
+
+def test_a_record_of_format_1_holds_integers_as_far_as_its_sketch_can(case, monkeypatch):
+    for spec, warned in [(spec_of("Tokens", 4096, 50_000), False), (spec_of("Tokens", 4096, 2**40), True)]:
+        with monkeypatch.context() as patches:
+            as_format_1(patches)
+            case("record", spec, keeps="outputs")
+        assert (
+            "may miss a small change in buffer seen, ids" in case("against", spec, "outputs").get("warning", "")
+        ) is warned
+        if not warned:
+            with pytest.raises(Failure, match="ids: it has changed"):
+                case("against", spec, keeps="outputs", upgrade="token")
+
+
+OUTLIERS = [[1e4], [1e9], [1e16, -1e9, 1e5], [-1e4] * 5000, [-1e9] * 100_000, [2.0**30], [-math.inf] * 100_000]
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1, 1e5])
+@pytest.mark.parametrize("outliers", OUTLIERS, ids=lambda outliers: f"{len(outliers)} of {outliers[0]:g}")
+def test_outliers_hide_no_change_of_the_other_elements(case, monkeypatch, outliers, scale):
+    monkeypatch.setattr(upgraded, "OUTLIERS", torch.tensor(outliers) * scale)
+    spec = spec_of("Outlying", scale)
+    case("record", spec, keeps="outputs")
+    case("against", spec, keeps="outputs", upgrade="rewritten")
+    with pytest.raises(Failure, match=r"output( under \S+)?: it has moved"):
+        case("against", spec, keeps="outputs", upgrade="scaled")
+
+
+def test_a_record_of_format_1_says_that_it_cannot_see_past_an_outlier(case, monkeypatch):
+    monkeypatch.setattr(upgraded, "OUTLIERS", torch.tensor([1e9]))
+    with monkeypatch.context() as patches:
+        as_format_1(patches)
+        case("record", spec_of("Outlying", 1))
+    assert "may miss a small change in output" in case("against", spec_of("Outlying", 1))["warning"]
+
+
+def test_ordinary_values_and_rounding_noise_get_no_cutoff():
+    for seed in range(300):
+        values = torch.randn(2 + seed, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+        assert cutoffs_of(values) == cutoffs_of(values.relu()) == cutoffs_of(torch.cat([values, values * 1e-16])) == []
