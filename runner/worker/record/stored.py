@@ -18,7 +18,7 @@ from runner.report.records import TENSORS_KEY, files_of
 from runner.worker.record.sketch import SIDE
 from runner.worker.record.trace import SECTIONS, Sketch, Trace
 
-FORMAT = 1
+FORMAT = 2
 INPUT = "input "
 
 
@@ -74,6 +74,7 @@ def read(path: str) -> Record:
             name: Sketch(shape, row) for (name, shape), row in zip(text[section].items(), tensors[section], strict=True)
         }
         for section in SECTIONS
+        if section in text
     }
     inputs = {name.removeprefix(INPUT): tensor for name, tensor in tensors.items() if name.startswith(INPUT)}
     return Record(text["record"], text["seed"], text["versions"], inputs, trace)
@@ -81,7 +82,8 @@ def read(path: str) -> Record:
 
 def _digest(text: dict[str, Any], tensors: dict[str, Tensor]) -> str:
     """Without the versions, in which two ranks that write the same record side by side may differ."""
-    digest = hashlib.sha256(json.dumps([text["format"], text["record"], *(text[key] for key in SECTIONS)]).encode())
+    sections = [text[key] for key in SECTIONS if key in text]
+    digest = hashlib.sha256(json.dumps([text["format"], text["record"], *sections]).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         digest.update(tensor.flatten().view(torch.uint8).numpy().tobytes())
