@@ -13,6 +13,9 @@ from runner.worker.checks.kernels.table import Operand
 POOL = 2**17 - 1  # a prime, so that an operand larger than the pool repeats in step with no tile
 DISTINCT = 2039  # a prime too; bf16 has 2,048 values of a magnitude between 2^-6 and 4
 DEEP_LOGIT = 120  # exp(-120) is zero in float32, and exp(120) infinite
+# A mean of this size magnifies rounding 512 times in a sound variance, and 512 squared times in one that is taken as
+# the mean square less the squared mean. In float32 the second is then some percent off.
+FAR_MEAN = 512
 SPECIAL = (0.0, -0.0, 1.0, -1.0, 0.5, 3.0, math.inf, -math.inf, math.nan)
 
 # From draws that are uniform in (-1, 1).
@@ -30,6 +33,7 @@ RANGES: dict[str, Callable[[Tensor, torch.finfo], Tensor]] = {
     "fraction": lambda draws, _: 0.5 + draws * 0.45,
     "spread": lambda draws, _: 2 ** (draws * 6),
     "shifted": lambda draws, _: draws * 2 + 8,
+    "far": lambda draws, _: draws * 2 + FAR_MEAN,
     "deep": lambda draws, _: draws * 2 - DEEP_LOGIT,
 }
 # These keep their round values. In the ranges above every value is odd in its last bit, so none lies on a kink

@@ -54,6 +54,11 @@ def reduction(backend: Backend, precision: Precision) -> Iterator[Op]:
     yield Op("nansum", torch.nansum, [Sample(of("gaps", 65, 67), dim=1)], ONE_SIGNED[:1], ranges=["fraction"])
     yield Op("norm", torch.linalg.vector_norm, more=[Sample((65, 67), ord=1, dim=1), Sample((65, 9), ord=3, dim=1)])
     yield Op("var_mean", torch.var_mean, [Sample((65, 67), dim=1, correction=0)])
+    if precision.name == "fp32":
+        # These catch a one-pass variance. A half dtype cannot hold values with so large a mean.
+        far = [*AXES, SHAPES[4], ONE_SIGNED[0], *whole]
+        for name in ("var", "std", "var_mean", "std_mean"):
+            yield Op(name, getattr(torch, name), more=far, ranges=["far"], layouts=["transposed"])
     yield Op("logsumexp", torch.logsumexp, AXES, SHAPES + LONG[:2], ranges=("unit", "hundreds", "deep"))
     short = [Sample((130, 9), dim=1), Sample((9, 130), dim=0)]
     yield Op("prod", torch.prod, short, ranges=["near-one"])
@@ -117,6 +122,20 @@ def _batch_norm(shape: tuple[int, ...], **options: Any) -> Sample:
     return Sample(shape, *running, of("nonzero", channels), of("unit", channels), momentum=0.25, **options)
 
 
+def _norms_far_from_zero() -> Iterator[Op]:
+    """Yields the samples that catch a one-pass variance. A half dtype cannot hold values with so large a mean.
+
+    They have no bias. Rounding the mean shifts all elements alike, and beside a bias that looks like a wrong scale.
+    """
+    rows = [Sample((2, 33, 65)), Sample((7, 128)), Sample((2, 4096))]
+    yield Op("layer_norm", _over_last(functional.layer_norm), more=rows, ranges=["far"], layouts=())
+    images, layouts = [(3, 8, 9, 10), (2, 4, 33, 65)], ["channels-last"]
+    yield Op("group_norm", _group_norm, more=[Sample(images[0], groups=2)], ranges=["far"], layouts=layouts)
+    yield Op("instance_norm", functional.instance_norm, more=[*map(Sample, images)], ranges=["far"], layouts=layouts)
+    batches = [Sample(*_batch_norm(shape).operands[:3], momentum=0.25, training=True) for shape in (*images, (17, 33))]
+    yield Op("batch_norm", functional.batch_norm, more=batches, ranges=["far"], layouts=layouts)
+
+
 def norm(backend: Backend, precision: Precision) -> Iterator[Op]:
     ranges, layouts = ("unit", "small", "shifted", "hundreds"), ("channels-last", *STRIDED)
     rows = [(2, 33, 65), (1, 8), (7, 128), (3, 768), (5, 1025), (2, 4096), (2, PAST_16), (PAST_15, 8)]
@@ -138,6 +157,8 @@ def norm(backend: Backend, precision: Precision) -> Iterator[Op]:
     for training in (True, False):
         first, *others = (_batch_norm(shape, training=training) for shape in images[: 6 if training else 4])
         yield Op("batch_norm", functional.batch_norm, [first], others, ranges=ranges, layouts=dense)
+    if precision.name == "fp32":
+        yield from _norms_far_from_zero()
     directions = [Sample(of("nonzero", 33, 1, 1), (33, 8, 5), dim=0), Sample(of("nonzero", 1, 1, 9), (16, 8, 9), dim=2)]
     yield Op("weight_norm", _weight_norm, directions[:1], directions[1:])
     yield Op("normalize", functional.normalize, AXES[:1], AXES[1:])
