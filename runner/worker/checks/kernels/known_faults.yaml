@@ -35,6 +35,15 @@ faults:
       result: gradient of operand 0
       error: {fp16: 0.03}
 
+- name: cpu-group-norm-variance
+  explanation: >-
+    for a channels-last input, group_norm takes the variance in one pass, which loses it under a large mean;
+    call contiguous() on the input
+  hardware: [cpu]
+  versions: *torch
+  symptoms:
+    - {call: 'group_norm\(.*channels-last, far values', result: output|gradient of operand 0, error: {fp32: 0.07}}
+
 - name: cpu-fp16-norms
   explanation: rms_norm and batch_norm overflow inside in fp16; update torch to 2.9 or newer, or keep norms in float32
   hardware: [cpu]
@@ -214,6 +223,13 @@ faults:
   symptoms:
     - {call: 'batch_norm\(\[(8|17), .*training=True', result: operand 2, error: {fp32: 0.04, bf16: 0.04, fp16: 0.04}}
     - {call: 'batch_norm\(.*training=True', result: operand 2, error: {fp32: 0.007, fp16: 0.007}}
+
+- name: xla-norm-variance
+  explanation: the norms take the variance in one pass, which loses it under a large mean; subtract the mean first
+  <<: *xla-cpu
+  symptoms:
+    - {call: '(layer|group|instance)_norm\(.* far values', result: output|gradient of operand 0, error: {fp32: 0.1}}
+    - {call: 'batch_norm\(.* far values', result: output|operand 2|gradient of operand 0, error: {fp32: 0.25}}
 
 - name: xla-frozen-batch-norm
   explanation: the backward pass of batch_norm raises in eval mode; write it as a scale and a shift
