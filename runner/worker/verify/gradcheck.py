@@ -6,7 +6,7 @@ names the function, and is not misled by a `detach` between two calls.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from runner.worker import compat
 from runner.worker.modes import Run, name_of, tensors_in
+from runner.worker.verify.documented_gradients import Claim, claim_of
 
 STEP = 1e-6  # of a typical value of each input
 LIMIT = 1e-4
@@ -21,19 +22,18 @@ SMOOTH = 1e-3  # how closely the differences to either side must agree; they do 
 LARGE, HUGE = 2**18, 2**24  # elements of an input; a comparison takes about ten float64 copies of it
 SHORT = 64
 MASKED = 1e4  # a value of this size is taken for a mask
+DRAWS = 5  # of the weights of a result's elements, at most
 POOL = 2**14 - 3  # a prime: random directions repeat with this period, as drawing millions takes seconds
-# Their gradient is by design not the derivative of what they compute, or holds for restricted inputs only. The first
-# two have definitions that the op checker holds them to.
-EXEMPT = frozenset(
-    """embedding embedding_bag ctc_loss gumbel_softmax fake_quantize_per_tensor_affine fake_quantize_per_channel_affine
-    fused_moving_avg_obs_fake_quant cholesky linalg_cholesky linalg_cholesky_ex cholesky_solve cholesky_inverse
-    linalg_eigh linalg_eigvalsh linalg_eig linalg_eigvals linalg_svd svd linalg_pinv pinverse linalg_lstsq""".split()  # noqa: SIM905
+# These only change the shape, the order or the dtype in which elements are seen. They have no backward formula of their
+# own: autograd makes the opposite change to the gradient.
+RELABELLING = frozenset(
+    """view reshape transpose permute t flatten unflatten squeeze unsqueeze contiguous to double float clone type_as
+    requires_grad""".split()  # noqa: SIM905
 )
-# These compute nothing.
-PASSED_OVER = frozenset(
-    """get getitem view reshape transpose permute t flatten unflatten squeeze unsqueeze expand chunk split contiguous to
-    double float clone type_as requires_grad""".split()  # noqa: SIM905
-)
+
+
+class Unjudged(Exception):
+    """Finite differences say nothing of a call, for the reason given."""
 
 
 @dataclass
@@ -58,9 +58,9 @@ class GradientCheck:
                 return function(*args, **kwargs)
             result = inner(function, args, kwargs)
             name = name_of(function)
-            if name not in PASSED_OVER and name not in EXEMPT:
+            if name not in RELABELLING:
                 with compat.without_function_modes():  # its arguments are float64 and on the host already
-                    self._check(name, function, (args, kwargs), result, self.wrong)
+                    self._check(name, function, (args, kwargs), args[0] if name == "setitem" else result, self.wrong)
             return result
 
         return run
@@ -76,11 +76,14 @@ class GradientCheck:
             yield
 
     def _check(self, name: str, function: Any, given: Any, result: Any, mismatches: dict[str, float]) -> None:
-        if not any(tensor.requires_grad for tensor in tensors_in(result)) or compat.in_functorch():
+        if not any(tensor.requires_grad for tensor in tensors_in(result)):
+            return
+        if compat.in_functorch():
+            self.unchecked[f"gradient of {name} under torch.func"] = "a call cannot be repeated inside a transform"
             return
         self._busy = True
         try:
-            if (key := (name, _signature(given))) not in self._seen:
+            if (key := (name, _signature(name, given))) not in self._seen:
                 self._seen.add(key)
                 self._compare(name, function, given, mismatches)
         finally:
@@ -89,12 +92,16 @@ class GradientCheck:
     def _compare(self, name: str, function: Any, given: Any, mismatches: dict[str, float]) -> None:
         try:
             with torch.random.fork_rng(devices=[]), torch.autograd.graph.saved_tensors_hooks(_same, _same):
-                error = _error(function, short := _shrunk(function, given))
+                claim = claim_of(function, *given)
+                claim = replace(claim, given=_shrunk(claim.function, claim.given))
+                error = _error(claim)
                 if error is not None and error > LIMIT:
-                    error = _error(function, short, halving=True)
+                    error = _error(claim, halving=True)
         except Exception as refusal:  # in float64 on the CPU, so this says nothing of the target
-            self.unchecked[f"gradient of {name}"] = f"it cannot be repeated: {refusal}".partition("\n")[0][:160]
+            why = str(refusal) if isinstance(refusal, Unjudged) else f"it cannot be repeated: {refusal}"
+            self.unchecked[f"gradient of {name}"] = why.partition("\n")[0][:160]
             return
+        self.unchecked |= {f"gradient of {name} {part}": why for part, why in claim.left_out.items()}
         self.compared += error is not None
         if error is not None and error > LIMIT:
             mismatches[name] = max(error, mismatches.get(name, 0))
@@ -119,54 +126,81 @@ def _shrunk(function: Any, given: Any) -> Any:
     return short
 
 
-def _error(function: Any, given: Any, halving: bool = False) -> float | None:
-    """How far the gradient is from the central difference, along random directions. None where nothing is smooth."""
-    inputs = {id(t): t.detach() for t in tensors_in(given) if t.requires_grad and t.layout is torch.strided}
-    generator, luck = torch.Generator().manual_seed(len(inputs)), torch.get_rng_state()
+def _error(claim: Claim, halving: bool = False, still: list[Tensor] | None = None) -> float | None:
+    """Returns how far the gradient is from the central difference, along random directions.
 
-    def call(values: list[Tensor]) -> list[Tensor]:
+    It is None if no result has a gradient. `still` marks, for each input, the elements that are not to be moved.
+    """
+    given, tensors = claim.given, tensors_in(claim.given)
+    if any(tensor.requires_grad and tensor.layout is not torch.strided for tensor in tensors):
+        claim.left_out["for a sparse input"] = "finite differences move only dense tensors"
+    inputs = {id(t): t.detach() for t in tensors if t.requires_grad and t.layout is torch.strided}
+    generator, random_state = torch.Generator().manual_seed(len(inputs)), torch.get_rng_state()
+
+    def call(function: Any, values: list[Tensor]) -> list[Tensor]:
         """On copies, since the function may work in place."""
         own = dict(zip(inputs, values, strict=True))
-        copies = {id(tensor): own.get(id(tensor), tensor.detach()).clone() for tensor in tensors_in(given)}
+        copies = {id(tensor): own.get(id(tensor), tensor.detach()).clone() for tensor in tensors}
         args, kwargs = compat.tree_map_only(Tensor, lambda tensor: copies[id(tensor)], given)
-        torch.set_rng_state(luck)
+        torch.set_rng_state(random_state)
         outputs = [t for t in tensors_in(function(*args, **kwargs)) if t.is_floating_point() or t.is_complex()]
         return [_real(output).flatten() for output in outputs]
 
     leaves = [tensor.requires_grad_() for tensor in inputs.values()]
-    outputs = call(leaves)
+    outputs = call(claim.function, leaves)
     live = [output.requires_grad for output in outputs]
-    if not any(live):
+    if not leaves or not any(live):
         return None
 
-    def joined(tensors: list[Tensor]) -> Tensor:
-        return torch.cat([tensor for tensor, wanted in zip(tensors, live, strict=True) if wanted])
+    def joined(results: list[Tensor]) -> Tensor:
+        return torch.cat([result for result, wanted in zip(results, live, strict=True) if wanted])
+
+    def moved(share: float) -> Tensor:
+        values = [x + share * step for x, step in zip(leaves, steps, strict=True)]
+        return joined(call(claim.slope_of or claim.function, values))
 
     output = joined(outputs)
     with torch.no_grad():
         steps = [_random_like(leaf, generator) * (STEP * _typical(leaf)) for leaf in leaves]
         # The step that is really taken: an attention mask of huge values absorbs it.
         steps = [((x + step) - x).nan_to_num(0, 0, 0) for x, step in zip(leaves, steps, strict=True)]
-        above, below = (
-            joined(call([x + sign * step for x, step in zip(leaves, steps, strict=True)])) for sign in (1, -1)
-        )
-        up, down = above - output, output - below
+        if still:
+            steps = [step.masked_fill(marked, 0) for step, marked in zip(steps, still, strict=True)]
+        middle = moved(0) if claim.slope_of else output
+        up, down = moved(1) - middle, middle - moved(-1)
         central = ((up + down) / 2).nan_to_num(0, 0, 0)
         size = central.abs() + central.abs().median()
-        resolved = (output.abs() * 1e-9 <= size) | ((size == 0) & (output.abs() < MASKED))
+        resolved = (middle.abs() * 1e-9 <= size) | ((size == 0) & (middle.abs() < MASKED))
         smooth = ((up - down).abs() <= SMOOTH * size) & resolved
         if halving:  # both sides also agree where a function bends within the step, as a norm of a row of zeros does
-            near = [joined(call([x + way * s for x, s in zip(leaves, steps, strict=True)])) for way in (0.5, -0.5)]
-            smooth &= (near[0] - near[1] - central).abs() <= LIMIT / 4 * size
-        weights = _random_like(output, generator) * smooth
+            smooth &= (moved(0.5) - moved(-0.5) - central).abs() <= LIMIT / 4 * size
+        weights = _telling_weights(central * smooth, generator) * smooth
+    if output.numel() and not smooth.any():
+        raise Unjudged("no element of its result is smooth on these inputs")
     loss = (output.masked_fill(~smooth, 0) * weights).sum()
-    gradients = torch.autograd.grad(loss, leaves, allow_unused=True)
-    pairs = ((g.to_dense(), step) for g, step in zip(gradients, steps, strict=True) if g is not None)
-    terms = torch.cat([torch.zeros(1), *((_real(g) * _real(step)).flatten() for g, step in pairs)])
+    gradients = [g.to_dense() for g in torch.autograd.grad(loss, leaves, materialize_grads=True)]
+    if still:
+        gradients = [gradient.masked_fill(marked, 0) for gradient, marked in zip(gradients, still, strict=True)]
+    terms = torch.cat([(_real(g) * _real(step)).flatten() for g, step in zip(gradients, steps, strict=True)])
+    if not terms.isfinite().all():
+        # One such element, as of a square root at zero, must not keep the others from being checked.
+        not_finite = [~gradient.isfinite() for gradient in gradients]
+        if still or all(marked.all() for marked in not_finite):
+            raise Unjudged("it is NaN or infinite on these inputs")
+        claim.left_out["where it is not finite"] = "finite differences cannot confirm a NaN or an infinity"
+        return _error(claim, halving, not_finite)
     scale = max(float(terms.norm()), float((central * weights).norm()))
-    if not smooth.any() or not scale or not terms.isfinite().all():
-        return None
-    return abs(float(terms.sum() - (central * weights).sum())) / scale
+    return abs(float(terms.sum() - (central * weights).sum())) / scale if scale else 0.0
+
+
+def _telling_weights(changes: Tensor, generator: torch.Generator) -> Tensor:
+    """Draws random weights under which the changes do not happen to cancel, as that would hide a wrong scale."""
+    for _ in range(DRAWS):
+        weights = _random_like(changes, generator)
+        weighted = changes * weights
+        if weighted.sum().abs() >= weighted.norm() / 4:
+            break
+    return weights
 
 
 def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
@@ -183,19 +217,22 @@ def _typical(tensor: Tensor) -> float:
 
 
 def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return torch.stack([tensor.real, tensor.imag], -1) if tensor.is_complex() else tensor
 
 
 def _same(tensor: Tensor) -> Tensor:
     return tensor.detach()
 
 
-def _signature(given: Any) -> str:
-    """A backward formula depends on the options and on what is broadcast, but not on the sizes."""
+def _signature(name: str, given: Any) -> str:
+    """A backward formula depends on the options and on what is broadcast, but not on sizes or on positions."""
 
     def sign(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return [size > 1 for size in leaf.shape], leaf.requires_grad
-        return leaf if isinstance(leaf, (int, float, str)) else type(leaf)
+            return [size > 1 for size in leaf.shape], leaf.requires_grad, leaf.dtype
+        if isinstance(leaf, slice):
+            return slice, leaf.step
+        is_position = name in ("getitem", "setitem") and isinstance(leaf, int)
+        return leaf if isinstance(leaf, (int, float, str)) and not is_position else type(leaf)
 
     return repr(list(map(sign, compat.tree_leaves(given))))
