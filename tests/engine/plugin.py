@@ -63,6 +63,9 @@ def act(ctx, *, do):
     print(f"about to {do}", file=sys.stderr)
     if do == "warn":
         ctx.warn("look at this")
+    elif do == "step-hangs":
+        ctx.restart_timeout("the second step")
+        time.sleep(600)
     elif do.startswith("optional"):
         ctx.report(answer=ctx.time_left())
         with ctx.optional("the extra"):

@@ -61,6 +61,11 @@ def test_a_timeout_in_optional_work_is_a_warning_and_one_after_it_an_error(proje
     assert "the extra is not verified: it timed out after 2 s" in done.cases["within"]["warnings"][0]
 
 
+def test_a_step_that_hangs_after_restarting_the_timeout_is_no_pass(project, acting):
+    case = project.run(acting(step="do: step-hangs, timeout: 2")).cases["step"]
+    assert case["outcome"] != "passed" and "the second step" in case["message"]
+
+
 def test_megabytes_of_control_characters_cost_nothing_else(project, acting):
     done = project.run(acting(flood="do: flood", read="do: read", after="do: nothing"))
     assert done.outcomes == {"flood": "passed", "read": "error", "after": "passed"}
