@@ -36,10 +36,13 @@ CheckFunction = TypeVar("CheckFunction", bound=Callable[..., Values])
 
 
 class Blaming(BaseException):
-    def __init__(self, *message: object, devices: Iterable[object] = (), blame: str = "") -> None:
-        """`devices` are those at fault, where that is not the target's own. `blame` becomes that value."""
+    def __init__(self, *message: object, devices: Iterable[object] = (), blame: str = "", trouble: str = "") -> None:
+        """`devices` are those at fault, where that is not the target's own. `blame` becomes that value.
+
+        `trouble` is a `Trouble`, for a check that knows the machine is not at fault.
+        """
         super().__init__(*message)
-        self.devices, self.blame = list(dict.fromkeys(map(str, devices))), blame
+        self.devices, self.blame, self.trouble = list(dict.fromkeys(map(str, devices))), blame, trouble
 
 
 class Failure(Blaming):

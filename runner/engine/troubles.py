@@ -1,7 +1,8 @@
 """From the evidence of a failure to its kind of trouble, on which it depends whether the machine is drained.
 
 How the worker ended, what the check reported and the inventory can each show a machine bad. A message cannot: the rules
-that read messages only ever clear it.
+that read an error of torch or of a driver only ever clear it. Where one of our own checks clears it, that check says so
+in the `trouble` of its `Failure`.
 """
 
 import os
@@ -32,7 +33,7 @@ def of_reply(case: Case, reply: Reply) -> str:
         # A name that was not reported is misspelt, or is that of a package which is not installed.
         measured = case.entry.raises or unmet(on_reported(case.entry.expect, reply.values), reply.values)
         return Trouble.UNMET if measured else Trouble.SETUP
-    if reply.ending is not Ending.FAILED:
+    if reply.trouble or reply.ending is not Ending.FAILED:
         return reply.trouble or Trouble.ERROR
     check, values = case.entry.check.name, reply.values
     blame = str(values.get("blame"))
@@ -57,7 +58,7 @@ def of_target(target: Target, machine: dict[str, Any], env: Env) -> str:
     if reply.ending is Ending.SKIPPED:
         return Trouble.BUSY if "busy" in target.facts else Trouble.SETUP
     if reply.ending is Ending.FAILED:
-        return Trouble.WRONG if target.device else of_absence(target, machine, env)
+        return (reply.trouble or Trouble.WRONG) if target.device else of_absence(target, machine, env)
     return (
         Trouble.SETUP if reply.trouble == Trouble.DEVICE_ERROR and not reply.begun else reply.trouble or Trouble.ERROR
     )

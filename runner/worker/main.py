@@ -194,7 +194,8 @@ def _record(work: Callable[[], Values | None]) -> dict[str, Any]:
 
 
 def _culprits(error: Blaming) -> dict[str, Any]:
-    return {"devices": error.devices, "values": {"blame": error.blame} if error.blame else {}}
+    culprits = {"devices": error.devices, "values": {"blame": error.blame} if error.blame else {}}
+    return culprits | ({"trouble": error.trouble} if error.trouble else {})
 
 
 def _traceback(error: BaseException) -> str:

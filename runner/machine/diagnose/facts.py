@@ -113,6 +113,7 @@ FACTS: dict[str, Callable[[Facts], object]] = {
     # The case
     "check": lambda facts: facts.result.check,
     "outcome": lambda facts: facts.result.outcome.value,
+    "trouble": lambda facts: getattr(facts.result.trouble, "value", facts.result.trouble),
     "dtype": lambda facts: facts.result.values.get("dtype") or facts.options.get("dtype") or "fp32",
     "kernel_family": lambda facts: facts.options.get("family"),
     "lacking": lambda facts: facts.lacking,

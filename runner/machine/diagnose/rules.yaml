@@ -1,5 +1,6 @@
 # A failure gets the first rule that matches, so a specific rule stands before a general one.
 # docs/diagnosis.md describes the keys, and facts.py has the facts.
+# A rule with a `trouble` must match the words of torch, Python or a driver. Our own `Failure` carries its trouble itself.
 
 # --- torch, and the packages built against it
 
@@ -16,7 +17,7 @@
   fix: write it as option:value,option:value with options that torch {torch} knows, or unset it
 
 - id: allocator-setting-abort
-  message: killed by SIGABRT
+  log: 'Fatal Python error: Aborted'
   suspects: {PYTORCH_CUDA_ALLOC_CONF: .*=.*, PYTORCH_ALLOC_CONF: .*=.*}
   cause: "{variable}={value} has `=` where torch wants `:`"
   fix: write it as option:value,option:value, or unset it
@@ -60,20 +61,17 @@
   fix: run python -c "import torch" to see it on its own, and reinstall torch in a new environment
 
 - id: backend-unloadable
-  trouble: setup
   message: backend '(?P<backend>[\w-]+)' cannot be loaded
   cause: a package offers the backend {backend} through the entry point runner.backends, and it does not load
   fix: update or uninstall that package, or name another target
 
 - id: vendor-package-missing
-  trouble: setup
   message: (?P<package>torch_\w+|habana_frameworks\.torch) is not installed
   facts: {hardware: .+}
   cause: this machine has {hardware}, which torch can use only through {package}
   fix: install the {package} that belongs to torch {torch}, or use --target cpu
 
 - id: torch-xla-missing
-  trouble: setup
   message: torch-xla is not installed
   facts: {lacking: xla|tpu}
   cause: XLA devices need torch-xla; a TPU needs that or torch-tpu
@@ -108,16 +106,15 @@
 
 - id: truncated-library
   trouble: setup
-  message: killed by SIG(BUS|SEGV)|at::vec\W+ has not been declared|(Import|OS)Error.*\.so\b
+  log: Fatal Python error. (Bus error|Segmentation fault)|at::vec\W+ has not been declared|(Import|OS)Error.*\.so\b
   facts: {check: compile, truncated_in_cache: .+}
   cause: "{truncated_in_cache} in torch.compile's cache is cut short, as by a full disk or a job that was killed while it compiled"
   fix: *new-cache
 
 - id: died-importing
   trouble: setup
-  message: killed by SIG|timed out
   log: '\(most recent call first\):\n(  File .*\n)*?  File "<frozen importlib'
-  facts: {outcome: error}
+  facts: {outcome: error, trouble: '(repeated-)?(crash|hang)|timeout|killed|setup'}
   cause: the worker crashed or hung while it imported a module; the stack in its stderr names it
   fix: reinstall that package, and check the file system that it is on
 
@@ -322,20 +319,17 @@
   fix: unset TPU_PROCESS_ADDRESSES before the run
 
 - id: libtpu-missing
-  trouble: setup
   log: Defaulting to PJRT_DEVICE=CPU|has TPU chips, but torch-xla runs on|libtpu not found
   facts: {lacking: tpu}
   cause: torch-xla found no usable libtpu, so it cannot drive the TPU
   fix: install 'torch-xla[tpu]' in the version of torch ({torch}), and check TPU_LIBRARY_PATH if it is set
 
 - id: no-autocast
-  trouble: setup
   message: '\Ano op ran in (?P<half>\w+): autocast has no effect'
   cause: this build of torch casts nothing to {half} on this device, or the model has no op that autocast covers
   fix: upgrade torch and the device's package, or check the model in {half} with `backward`
 
 - id: accelerate-on-cpu
-  trouble: setup
   message: after Accelerate's prepare, \S+ is on cpu
   cause: "Accelerate is set to train on the CPU, by ACCELERATE_USE_CPU, ACCELERATE_TORCH_DEVICE or `use_cpu: true` in its configuration"
   fix: unset the variable, or run `accelerate config` again
@@ -344,7 +338,7 @@
 
 - id: small-shm
   trouble: setup
-  log: Bus error|SIGBUS|/dev/shm/nccl|unable to (write to file|allocate shared memory).*torch_
+  log: Bus error|signal SIGBUS|/dev/shm/nccl|unable to (write to file|allocate shared memory).*torch_
   facts: {shm_small: .+}
   cause: &shm processes pass tensors through /dev/shm, which had {shm_free} free as the run began
   fix: &more-shm "enlarge it: docker run --shm-size=8g, or an emptyDir of medium Memory in Kubernetes"
@@ -362,7 +356,6 @@
   fix: use smaller inputs or a smaller model, or free the device; the float64 reference takes several times the model's size on the host
 
 - id: too-large-to-train
-  trouble: memory
   message: is too large to train|a training step of model .* ran out of memory
   cause: the weights, their gradients, the optimizer's state and the activations do not fit in what is free on {name}
   fix: free the device, use smaller inputs, shard the model over several devices, or take a larger one
@@ -402,38 +395,32 @@
   fix: unset {variable}
 
 - id: compiled-backward-autocast
-  trouble: setup
   message: '(?s)the compiled model is wrong, but eager is right\ngradient of [^\n]*wrongly infinite.*\nseen under fp16 autocast'
   cause: a compiled backward runs under the forward's autocast, even for a block that turns it off, so float32 values may overflow fp16
   fix: "set torch._functorch.config.backward_pass_autocast = 'off' in the job, if torch {torch} has it, and `options: {backward_pass_autocast: off}` here"
 
 - id: compiled-stale-number
-  trouble: setup
   message: '(?s)the compiled model is wrong, but eager is right.*\nseen [^\n]*with other Python numbers'
   cause: the compiler of torch {torch} makes wrong code once a Python number among the inputs changes
   fix: "pass the number as a tensor, or compile with dynamic=False (`options: {dynamic: false}` here)"
 
 - id: compiled-other-shapes
-  trouble: setup
   message: '(?s)the compiled model (is wrong|raises), but eager.*\nseen [^\n]*with other shapes'
   cause: the compiler of torch {torch} gets this model wrong once its shapes change
   fix: "compile with dynamic=False (`options: {dynamic: false}` here); if the job's shapes never change, leave `shapes` out of `vary`"
 
 - id: xla-dropout-scale
-  trouble: setup
   message: '(?s)the compiled model is wrong, but eager is right.*with dropout on'
   facts: {torch_xla: '2\.9\..*', family: xla|tpu}
   cause: under torch.compile, torch-xla {torch_xla} scales what dropout keeps by 1/p instead of 1/(1-p), and its gradient by both
   fix: train this model without torch.compile; if the job never trains it, leave `dropout` out of `ways`
 
 - id: compiler-raises
-  trouble: setup
   message: the compiled model raises, but eager does not
   cause: the compiler of torch {torch} cannot handle this way of calling the model
   fix: try another version of torch; if the job never calls it that way, name the other `ways`
 
 - id: compiler-bug
-  trouble: setup
   message: the compiled model is wrong, but eager is right
   cause: the compiler of torch {torch} makes wrong code for this model; the device itself computes it correctly
   fix: try another version of torch, and run this model without torch.compile until one passes
@@ -453,19 +440,16 @@
 # --- The model is at fault, not the machine
 
 - id: fp16-overflow
-  trouble: model
   message: the model overflows fp16 in (?P<layer>\S+)
   cause: "the model is at fault, not the machine: its values in `{layer}` are too large for fp16"
   fix: use bf16, or keep `{layer}` in fp32
 
 - id: host-constant
-  trouble: setup
   message: "cannot be captured: it copies from the host|Cannot copy between CPU and CUDA tensors during"
   cause: the model makes a tensor on the host in each call, and a graph cannot record the copy; the machine is not at fault
   fix: make that constant once, in __init__ with register_buffer, or build it on the device with torch.full or torch.arange
 
 - id: not-capturable
-  trouble: setup
   message: cannot be captured|operation not permitted when stream is capturing
   cause: the model reads a computed value on the host or does something else that a graph cannot record; the machine is not at fault
   fix: replace .item(), nonzero, mask indexing and branches on tensors with fixed-shape ops such as torch.where
@@ -496,7 +480,6 @@
   fix: look for a test of torch.is_grad_enabled() or requires_grad in the model; otherwise try another version of torch
 
 - id: wrong-derivative
-  trouble: setup
   message: a gradient differs from finite differences
   cause: the backward formula of that function in torch {torch} is wrong for these arguments, on every device
   fix: write the function with simpler ops, or try another version of torch, and report it

@@ -11,6 +11,7 @@ import torch
 from runner.accelerators.arithmetic import Arithmetic
 from runner.accelerators.hardware import devices_per_chip, function_errors
 from runner.core.contract import Failure, Skip
+from runner.core.trouble import Trouble
 from runner.machine.tpu import tpu_chips, tpus
 from runner.worker.backends.accelerator import OutOfTree
 from runner.worker.backends.base import Backend, Memory
@@ -48,7 +49,7 @@ class XlaTpu(_Chip, Xla):
     def __init__(self, index: int = 0) -> None:
         super().__init__(index)
         if (found := self.xm.xla_device_hw(self.device)) != "TPU":
-            raise Failure(f"this machine has TPU chips, but torch-xla runs on {found}")
+            raise Failure(f"this machine has TPU chips, but torch-xla runs on {found}", trouble=Trouble.SETUP)
 
     @classmethod
     def offered(cls) -> bool:

@@ -1,4 +1,5 @@
 from runner.core.contract import Context, Failure, Values, check
+from runner.core.trouble import Trouble
 from runner.worker.dtypes import PRECISIONS
 from runner.worker.models import Model
 from runner.worker.verify.gradients import gradient_values, missing_gradients
@@ -27,7 +28,8 @@ def autocast(
     if actual.dtypes.isdisjoint(ctx.backend.autocast_dtypes(model.held, precision.dtype)):
         raise Failure(
             f"no op ran in {precision.name}: autocast has no effect on {ctx.backend.device}, "
-            f"or model {model.name!r} has no op that it casts"
+            f"or model {model.name!r} has no op that it casts",
+            trouble=Trouble.SETUP,
         )
     values = require_match(ctx, model, options, actual, watcher, scrutiny)
     if missing := missing_gradients(ctx, model, actual, unused):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from runner.core.blame import Blame
 from runner.core.contract import CannotCheck, Context, Failure, Skip, Values
+from runner.core.trouble import Trouble
 from runner.core.trusted import trusted
 from runner.worker.backends import Backend
 from runner.worker.models.graphs import is_scripted
@@ -210,7 +211,8 @@ def _require_true_gradients(ctx: Context, model: Model, watcher: Watcher, scruti
                 f"off finite differences; if that is meant, add `surrogate: [{name}]`"
             )
     if wrong := [f"{name}: relative error {error:.1e}" for name, error in check.wrong.items()]:
-        raise Failure("\n".join(["a gradient differs from finite differences, even in float64 on the CPU", *wrong]))
+        lines = ["a gradient differs from finite differences, even in float64 on the CPU", *wrong]
+        raise Failure("\n".join(lines), trouble=Trouble.SETUP)
 
 
 def _require_layers(ctx: Context, model: Model, options: PassOptions) -> None:

@@ -256,6 +256,24 @@ def test_an_expectation_on_a_name_that_is_not_reported_drains_nothing(node, expe
     assert node.health(suite=suite)[1].split()[0] == state
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "no op ran in bf16: autocast has no effect",
+        "model 'mlp' cannot be captured",
+        "the compiled model is wrong, but eager is right",
+        "a gradient differs from finite differences",
+        "the model overflows fp16 in fc1",
+        "model 'mlp' is too large to train",
+    ],
+)
+def test_a_failure_is_cleared_by_its_trouble_and_never_by_our_own_words(node, words):
+    node.script["forward", "cuda:1"] = [{"ending": Ending.FAILED, "message": words}]
+    assert node.health()[0] == 2
+    node.script["forward", "cuda:1"] = [{"ending": Ending.FAILED, "message": "reworded", "trouble": Trouble.SETUP}]
+    assert node.health() == (3, "UNKNOWN reworded")
+
+
 def test_a_wrong_result_that_goes_with_a_setting_drains_nothing(node, monkeypatch):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
     wrong = {"ending": Ending.FAILED, "message": "output: relative error 3.1e-04, limit 1.0e-05"}

@@ -12,7 +12,7 @@ allocator-setting:
     env: {PYTORCH_CUDA_ALLOC_CONF: max_split_size_mb=128}
     says: cannot read PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb=128
 allocator-setting-abort:
-  - {case: "target[cuda]", error: the worker was killed by SIGABRT, env: {PYTORCH_ALLOC_CONF: a=1}, says: wants `:`}
+  - {case: "target[cuda]", error: the worker was killed by SIGABRT, stderr: "Fatal Python error: Aborted", env: {PYTORCH_ALLOC_CONF: a=1}, says: wants `:`}
 companion-mismatch:
   - error: "RuntimeError: operator torchvision::nms does not exist"
     machine: {conflicts: ["torchvision 0.19.0 is built for torch 2.4, but torch is 2.9.0"]}
@@ -181,14 +181,14 @@ damaged-cache:
     details: 'File "/site/triton/compiler/compiler.py", line 254, in compile'
     says: cut short
 truncated-library:
-  - {case: *compile, error: the worker was killed by SIGBUS, machine: {shm_free: 1}, finds: &cut {truncated_in_cache: /c/a.so}, says: /c/a.so}
+  - {case: *compile, error: the worker was killed by SIGBUS, stderr: "Fatal Python error: Bus error", machine: {shm_free: 1}, finds: &cut {truncated_in_cache: /c/a.so}, says: /c/a.so}
   - {case: *compile, error: "CppCompileError: C++ compile error\nerror: ‘at::vec’ has not been declared", finds: *cut, says: /c/a.so}
 no-python-headers-unsaid:
   - error: "InductorError: CalledProcessError: Command '['/usr/bin/gcc', '/tmp/t/cuda_utils.c', '-O3']' returned non-zero exit status 1."
     finds: {lacks_python_headers: true}
     says: python3-dev
 small-shm:
-  - {error: the worker was killed by SIGBUS, machine: {shm_free: 67108864}, says: had 64 MiB free}
+  - {error: the worker was killed by SIGBUS, stderr: "Fatal Python error: Bus error", machine: {shm_free: 67108864}, says: had 64 MiB free}
 full-shm:
   - {error: "RuntimeError: DataLoader worker (pid 5) is killed by signal: Bus error.", says: "16,384 MiB"}
 out-of-memory:
@@ -356,6 +356,7 @@ blame-kernel:
   - {case: "forward[cpu,m,fp32]", fails: "an op is wrong on its own inputs:\naten.tanh(fp32[2] strides [1])\nblame kernel: the call is wrong each time on cpu", says: report it upstream}
 died-importing:
   - error: the worker was killed by SIGSEGV
+    trouble: crash
     stderr: |
       Fatal Python error: Segmentation fault
 

@@ -83,8 +83,11 @@ def test_graph_breaks_are_counted(miscompiles):
 )
 def test_a_miscompiled_model_fails_and_the_compiler_is_blamed(miscompiles, change, named):
     miscompiles("gelu", change)
-    with pytest.raises(Failure, match=f"the compiled model is wrong, but eager is right\n{named}: relative error"):
+    with pytest.raises(
+        Failure, match=f"the compiled model is wrong, but eager is right\n{named}: relative error"
+    ) as raised:
         check()
+    assert raised.value.trouble == "setup"  # so that `health` drains nothing
 
 
 def test_a_device_that_is_wrong_in_eager_too_does_not_blame_the_compiler():

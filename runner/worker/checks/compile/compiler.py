@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from runner.core.contract import Context, Failure
+from runner.core.contract import Blaming, Context, Failure
+from runner.core.trouble import Trouble
 from runner.worker import compat
 from runner.worker.backends import Backend
 from runner.worker.checks.compile.graph_decisions import recording_decisions
@@ -19,7 +20,19 @@ from runner.worker.models.model import Model
 from runner.worker.verify.decisions import Decisions
 from runner.worker.verify.passes import Pass, PassOptions, one_pass, prepared
 
-BLAME = "the compiled model is wrong, but eager is right\n"
+
+class Miscompiled(Failure):
+    """The compiler is at fault, and not the machine."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"the compiled model is wrong, but eager is right\n{what}", trouble=Trouble.SETUP)
+
+
+class CompilerError(Blaming, RuntimeError):
+    """The compiled model raises where the eager one does not, so the machine is not at fault."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"the compiled model raises, but eager does not\n{what}", trouble=Trouble.SETUP)
 
 
 class Compiler:
@@ -104,8 +117,7 @@ def outcome(ctx: Context, model: Model, compiler: Compiler, run: Callable[[], Pa
     except Exception as error:
         if first:
             raise
-        said = f"{type(error).__name__}: {error}"
-        raise RuntimeError(f"the compiled model raises, but eager does not\n{seen}\n{said}") from error
+        raise CompilerError(f"{seen}\n{type(error).__name__}: {error}") from error
     if first:
         ctx.report(graphs=compiler.graphs, operations=compiler.operations, gradients=len(result.gradients))
     if not compiler.ran:

@@ -14,11 +14,11 @@ from statistics import fmean, median, variance
 import torch
 from torch import Tensor, nn
 
-from runner.core.contract import Context, Failure
+from runner.core.contract import Context
 from runner.core.trusted import trusted
 from runner.worker import compat
 from runner.worker.checks.compile.calls import Change, advance, is_random, summary
-from runner.worker.checks.compile.compiler import BLAME, Compiler, Live, compiled, outcome
+from runner.worker.checks.compile.compiler import Compiler, Live, Miscompiled, compiled, outcome
 from runner.worker.checks.compile.eager_errors import sparing_refusals
 from runner.worker.checks.compile.ledger import NotTried, Verdict
 from runner.worker.checks.compile.settings import Settings
@@ -76,7 +76,7 @@ def judge_dropout(ctx: Context, model: Model, settings: Settings, first: bool) -
         seeded = _Seeded(live, model)
         outcome(ctx, model, compiler, partial(seeded.run, 0, backward=True), first, SEEN)
         if unlike := _unlike(seeded, eager):
-            raise Failure(f"{BLAME}{unlike}\n{SEEN}")
+            raise Miscompiled(f"{unlike}\n{SEEN}")
         if not seeded.repeats():
             raise NotTried("the compiled model does not repeat its outputs under one seed")
         verdict = _judge_gradients(ctx, seeded, eager)
@@ -210,8 +210,8 @@ def _judge_gradients(ctx: Context, seeded: _Seeded, eager: _Seeded) -> Verdict:
         if median(slope.error if slope.certain else 0 for slope in slopes) > limit:
             ctx.report(error=error, limit=limit)
             off = "NaN or infinite" if error == math.inf else f"relative error {error:.1e}, limit {limit:.1e}"
-            raise Failure(
-                f"{BLAME}{named}: {off}, against finite differences under the same seed; "
+            raise Miscompiled(
+                f"{named}: {off}, against finite differences under the same seed; "
                 f"the gradient does not belong to the forward pass that ran\n{SEEN}"
             )
         unjudged.append(named)

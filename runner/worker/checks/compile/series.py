@@ -8,7 +8,7 @@ import torch
 
 from runner.core.contract import Context, Failure, Skip
 from runner.worker.checks.compile.calls import Call, Change, advance, rehearsed
-from runner.worker.checks.compile.compiler import BLAME, Compiler, compiled, outcome
+from runner.worker.checks.compile.compiler import Compiler, Miscompiled, compiled, outcome
 from runner.worker.checks.compile.eager_errors import sparing_refusals
 from runner.worker.checks.compile.ledger import NotTried, Verdict
 from runner.worker.checks.compile.settings import Settings
@@ -50,7 +50,7 @@ class Series(ExitStack):
         if essential or comparison.mismatches:
             self._ctx.report(error=closest.error, limit=closest.limit)
         if comparison.mismatches:
-            raise Failure(f"{BLAME}{comparison}\n{seen}")
+            raise Miscompiled(f"{comparison}\n{seen}")
         return Verdict(closest.error, closest.limit, doubt_in(comparison, actual))
 
     def _eagerly(self, change: Change, essential: bool) -> tuple[Call, Pass]:

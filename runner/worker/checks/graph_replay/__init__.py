@@ -4,6 +4,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from runner.core.contract import Context, Failure, Values, check
+from runner.core.trouble import Trouble
 from runner.worker.backends import Backend, Graph
 from runner.worker.checks.graph_replay.capturable import as_if_traced, first_upload, require_capturable, source_line
 from runner.worker.checks.graph_replay.probes import print_preview
@@ -62,11 +63,12 @@ def _captured(backend: Backend, model: Model, work: Workload) -> Graph:
     try:
         return backend.capture(work)
     except RuntimeError as error:
+        refused = f"model {model.name!r} cannot be captured"
         if upload is not None:
-            raise Failure(f"model {model.name!r} cannot be captured: it copies from the host{upload}") from error
+            raise Failure(f"{refused}: it copies from the host{upload}", trouble=Trouble.SETUP) from error
         cause = error.__context__ or error  # CUDA raises again as it ends a broken capture
         reason, where = str(cause).partition("\n")[0], source_line(traceback.extract_tb(cause.__traceback__))
-        raise Failure(f"model {model.name!r} cannot be captured: {reason}{where}") from cause
+        raise Failure(f"{refused}: {reason}{where}", trouble=Trouble.SETUP) from cause
 
 
 def _copied(backend: Backend, results: dict[str, Tensor]) -> dict[str, Tensor]:

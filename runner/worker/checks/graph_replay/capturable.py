@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from runner.core.contract import Failure
+from runner.core.trouble import Trouble
 from runner.core.trusted import trusted
 from runner.worker import compat
 from runner.worker.compat import tree_leaves
@@ -49,7 +50,8 @@ def require_capturable(model: Model) -> None:
     def refuse(what: str) -> Failure:
         return Failure(
             f"model {model.name!r} cannot be captured: {what} makes the host wait for a computed value"
-            f"{source_line(traceback.extract_stack())}"
+            f"{source_line(traceback.extract_stack())}",
+            trouble=Trouble.SETUP,
         )
 
     def call(function: Any, args: Any, kwargs: Any) -> Any:

@@ -3,6 +3,7 @@ from contextlib import nullcontext
 import torch
 
 from runner.core.contract import Context, Failure, Values, check
+from runner.core.trouble import Trouble
 from runner.core.units import format_bytes
 from runner.machine.memory import capped
 from runner.worker.backends.refusal import is_out_of_memory
@@ -31,7 +32,7 @@ def memory(ctx: Context, *, model: Model, dtype: str) -> Values:
         f"and {backend.device} has {format_bytes(device.free)} free of {format_bytes(device.limit)}"
     )
     if needed > room:
-        raise Failure(f"model {model.name!r} is too large to train: {sizes}")
+        raise Failure(f"model {model.name!r} is too large to train: {sizes}", trouble=Trouble.MEMORY)
     torch.ones(2**20).sum()  # starts torch's threads now: their stacks are mostly unused, but would count under the cap
     try:
         with capped(room) if backend.host_memory else nullcontext():
@@ -39,7 +40,8 @@ def memory(ctx: Context, *, model: Model, dtype: str) -> Values:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise Failure(f"a training step of model {model.name!r} ran out of memory: {sizes}") from error
+        exhausted = f"a training step of model {model.name!r} ran out of memory: {sizes}"
+        raise Failure(exhausted, trouble=Trouble.MEMORY) from error
 
     ctx.report(meter=usage.meter, used=usage.used, peak=usage.peak)
     if usage.peak is not None and not usage.held <= (usage.used or 0) <= usage.peak <= device.limit:

@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
 from runner.core.contract import Context, Failure, Values
+from runner.core.trouble import Trouble
 from runner.worker.checks.train.first_step import first_step
 from runner.worker.checks.train.trainer import MAX_SKIPS, Trainer
 from runner.worker.checks.train.updates import (
@@ -102,7 +103,8 @@ class Run:
         if self.options.autocast and actual.dtypes.isdisjoint(lowered):
             raise Failure(
                 f"no op ran in {precision.name}: Accelerate's mixed precision has no effect on "
-                f"{self.ctx.backend.device}, or model {self.model.name!r} has no op that it casts"
+                f"{self.ctx.backend.device}, or model {self.model.name!r} has no op that it casts",
+                trouble=Trouble.SETUP,
             )
 
     def _later_step(self, number: int) -> None:
