@@ -17,7 +17,7 @@ from runner.suite.plan import Case, Plan
 from runner.suite.registry import Scope
 
 # A GPU node whose cards have all vanished looks just like a node that never had any.
-NO_ACCELERATOR = "in use: no accelerator was found; if that is meant, add --target cpu"
+NO_ACCELERATOR = "in use: no accelerator was found; --target cpu accepts that"
 
 
 class HealthSupervisor(Supervisor):
