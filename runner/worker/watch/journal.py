@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 
+from runner.core.excuses import Cause, WhyNot
+from runner.core.redaction import Redactor
 from runner.core.signals import from_a_handler
 from runner.core.watching import JOURNAL, SETTINGS
-from runner.worker.verify.compare import Measure
+from runner.worker.verify.compare import Excused, Measure
 
 PROMPT, SLOWEST = 0.25, 60  # seconds between two tallies, at a process's start and once it is old
 AGEING = 50
@@ -41,6 +43,8 @@ class Journal:
 
     def send(self, **record: Any) -> None:
         rank = os.environ.get("RANK", "")
+        if record.get("fault"):  # it quotes the job's code and variables, and a kill leaves the journal on disk
+            record["fault"] = record["fault"] | {"message": _redacted(record["fault"]["message"])}
         # A line that a full disk has cut short must not take the next with it.
         line = "\n" + json.dumps(record | {"process": os.getpid(), "rank": int(rank) if rank.isdecimal() else None})
         written = 0
@@ -70,13 +74,21 @@ class Journal:
             self._closest[device] = closest
         self._first(device, op)
 
-    def unverified(self, device: torch.device, what: str, why: str, seconds: float = 0, region: bool = False) -> None:
+    def excused(self, device: torch.device, op: str, excused: Excused) -> None:
+        """Tell of the first mismatch of each op that is excused."""
+        if (key := (device, op, "excused")) not in self._told:
+            self._told.add(key)
+            self.send(excused=str(excused), op=op, device=str(device))
+
+    def unverified(
+        self, device: torch.device, what: str, why: WhyNot, seconds: float = 0, region: bool = False
+    ) -> None:
         """A `region` is counted whenever it runs, and an op only while every call is seen."""
-        entry = self._unverified.setdefault((device, what), {"why": why, "seconds": 0.0, "region": region})
+        entry = self._unverified.setdefault((device, what), _entry(why, 0.0, region))
         entry["seconds"] += seconds
         self._first(device, what, why)
 
-    def timing(self, device: torch.device, what: str, why: str, region: bool = False) -> Callable[[], None]:
+    def timing(self, device: torch.device, what: str, why: WhyNot, region: bool = False) -> Callable[[], None]:
         """Note what starts now as not verified. Call the result at its end."""
         key = device, what
         self._timed[key] = count = self._timed[key] + 1
@@ -100,7 +112,7 @@ class Journal:
             raise error
         if doing not in self._told:
             self._told.add(doing)
-            self.send(trouble="".join(traceback.format_exception(error)), doing=doing)
+            self.send(trouble=_redacted("".join(traceback.format_exception(error))), doing=doing)
 
     def tick(self, now: float) -> None:
         if now >= self._due:
@@ -111,8 +123,8 @@ class Journal:
         self._due = now + min(max(PROMPT, (now - self._born) / AGEING), SLOWEST)
         distributed = sys.modules.get("torch.distributed")
         if distributed and distributed.is_available() and distributed.is_initialized():
-            why = "`runner run node` checks them"
-            self._unverified[self.device, "collectives"] = {"why": why, "seconds": None, "region": True}
+            why = WhyNot(Cause.NO_REFERENCE, "`runner run node` checks them")
+            self._unverified[self.device, "collectives"] = _entry(why, None, region=True)
         counts, self._counts = self._counts, defaultdict(Counter)
         unverified, self._unverified = self._unverified, {}
         devices: dict[torch.device, dict[str, Any]] = defaultdict(lambda: {"counts": {}, "unverified": {}})
@@ -136,12 +148,23 @@ class Journal:
             self._due = 0
 
 
+def _entry(why: WhyNot, seconds: float | None, region: bool) -> dict[str, Any]:
+    return {"why": str(why), "cause": why.cause.name, "seconds": seconds, "region": region}
+
+
 def readable(device: torch.device) -> bool:
     """Whether a result can be read back now without disturbing the job."""
     if device.type == "cpu":
         return True
     capturing = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", bool)
     return device.type not in LAZY and not capturing()
+
+
+def _redacted(text: str) -> str:
+    """Hide the secrets that this process has now. The job may have set some that the watching command lacks."""
+    redact = Redactor()
+    redact.learn_words(sys.argv)
+    return redact(text)
 
 
 def _wait(device: torch.device) -> None:
