@@ -36,10 +36,13 @@ CheckFunction = TypeVar("CheckFunction", bound=Callable[..., Values])
 
 
 class Blaming(BaseException):
-    def __init__(self, *message: object, devices: Iterable[object] = (), blame: str = "") -> None:
-        """`devices` are those at fault, where that is not the target's own. `blame` becomes that value."""
+    def __init__(self, *message: object, devices: Iterable[object] = (), blame: str = "", trouble: str = "") -> None:
+        """`devices` are those at fault, where that is not the target's own. `blame` becomes that value.
+
+        `trouble` is a `Trouble`, for a check that knows the machine is not at fault.
+        """
         super().__init__(*message)
-        self.devices, self.blame = list(dict.fromkeys(map(str, devices))), blame
+        self.devices, self.blame, self.trouble = list(dict.fromkeys(map(str, devices))), blame, trouble
 
 
 class Failure(Blaming):
@@ -114,6 +117,13 @@ class Context:
             yield
         finally:
             self._send({"optional": ""})
+
+    def restart_timeout(self, step: str) -> None:
+        """Give the step that begins now a whole timeout of its own. `time_left` goes on counting down the first one.
+
+        If the step runs out of time, the case is inconclusive while the worker still works, and an error if it hangs.
+        """
+        self._send({"step": step})
 
 
 @dataclass(frozen=True)

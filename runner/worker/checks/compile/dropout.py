@@ -14,11 +14,12 @@ from statistics import fmean, median, variance
 import torch
 from torch import Tensor, nn
 
-from runner.core.contract import Context, Failure
+from runner.core.contract import Context
 from runner.core.trusted import trusted
 from runner.worker import compat
 from runner.worker.checks.compile.calls import Change, advance, is_random, summary
-from runner.worker.checks.compile.compiler import BLAME, Compiler, Live, compiled, outcome
+from runner.worker.checks.compile.compiler import Compiler, Live, Miscompiled, compiled, outcome
+from runner.worker.checks.compile.eager_errors import sparing_refusals
 from runner.worker.checks.compile.ledger import NotTried, Verdict
 from runner.worker.checks.compile.settings import Settings
 from runner.worker.dtypes import PRECISIONS
@@ -61,21 +62,21 @@ def judge_dropout(ctx: Context, model: Model, settings: Settings, first: bool) -
     """Raises `Failure` or `NotTried`."""
     try:
         model = in_training(model)
-        if not is_random(model):
-            raise NotTried("the model's outputs depend on no random numbers in training mode")
+        draws = is_random(model)
+    except Exception as refusal:  # in float64 on the CPU, so this says nothing of the target
+        raise NotTried(f"in training mode, the model raises {summary(refusal)}") from None
+    if not draws:
+        raise NotTried("the model's outputs depend on no random numbers in training mode")
+    with sparing_refusals(ctx.backend, OPTIONS):
         eager = _Seeded(Live.eager(ctx.backend, model, OPTIONS), model)
         repeats = eager.repeats()
-    except NotTried:
-        raise
-    except Exception as refusal:
-        raise NotTried(f"in training mode, eager raises {summary(refusal)}") from None
     if not repeats:
         raise NotTried("the model does not repeat its outputs under one seed, even in eager")
     with compiled(ctx.backend, model, OPTIONS, settings, compiler := Compiler(settings)) as live:
         seeded = _Seeded(live, model)
         outcome(ctx, model, compiler, partial(seeded.run, 0, backward=True), first, SEEN)
         if unlike := _unlike(seeded, eager):
-            raise Failure(f"{BLAME}{unlike}\n{SEEN}")
+            raise Miscompiled(f"{unlike}\n{SEEN}")
         if not seeded.repeats():
             raise NotTried("the compiled model does not repeat its outputs under one seed")
         verdict = _judge_gradients(ctx, seeded, eager)
@@ -209,8 +210,8 @@ def _judge_gradients(ctx: Context, seeded: _Seeded, eager: _Seeded) -> Verdict:
         if median(slope.error if slope.certain else 0 for slope in slopes) > limit:
             ctx.report(error=error, limit=limit)
             off = "NaN or infinite" if error == math.inf else f"relative error {error:.1e}, limit {limit:.1e}"
-            raise Failure(
-                f"{BLAME}{named}: {off}, against finite differences under the same seed; "
+            raise Miscompiled(
+                f"{named}: {off}, against finite differences under the same seed; "
                 f"the gradient does not belong to the forward pass that ran\n{SEEN}"
             )
         unjudged.append(named)
