@@ -573,7 +573,6 @@
 # --- Wrong answers
 
 - id: xla-stale-operand
-  trouble: setup
   message: the first product is wrong[^\n]*\nfp32 \S+ \S+ \S+ relative error 1\.\de\+00
   facts: {name: XLA CPU}
   cause: the CPU runtime of torch-xla 2.9 is known to reuse the right operand of an earlier product of the same shape
@@ -595,49 +594,42 @@
   fix: unset {variable}
 
 - id: fp16-convolution
-  trouble: setup
   message: NaN|\bnan\b
   facts: {name: '.*GTX 16\d\d.*', dtype: fp16, outcome: failed}
   cause: the fp16 convolutions of GTX 16 cards are known to give NaN with some releases of cuDNN
   fix: compute in fp32 on this card, or try a torch with a newer cuDNN
 
 - id: fp16-norms
-  trouble: setup
   message: (rms|batch)_norm\(.*\n.*wrongly NaN
   facts: {kernel_family: norm, dtype: fp16, family: cpu, torch: '2\.[4-8]\..*'}
   cause: older releases of torch overflow fp16 inside rms_norm and batch_norm; this is {torch}, and the fault is not the machine's
   fix: update torch to 2.9 or newer, or keep norms in float32
 
 - id: cudnn-attention
-  trouble: setup
   message: (?i)cudnn.*gradient.*\bnan\b
   facts: {kernel_family: attention, dtype: bf16|fp16, family: cuda}
   cause: cuDNN's attention kernel gives a NaN gradient, a known fault with masks in half precision; the other kernels are separate code
   fix: update torch, or turn that kernel off with torch.backends.cuda.enable_cudnn_sdp(False)
 
 - id: mps-strided-write
-  trouble: setup
   message: \), (?!contiguous)[\w-]+, \S+ values
   facts: {kernel_family: inplace|optimizer, family: mps, outcome: failed}
   cause: MPS loses in-place writes to tensors that are not contiguous, so an optimizer can leave such weights unmoved
   fix: update macOS to 15 or newer, and torch; until then make parameters contiguous
 
 - id: mps-wide-convolution
-  trouble: setup
   message: conv\w*\(.*\b(6[5-9]|[7-9]\d|\d{3})\d{3}\b
   facts: {check: kernels, family: mps, outcome: failed}
   cause: MPS convolutions are known to be wrong beyond 65,536 output channels
   fix: update macOS and torch, or split the convolution
 
 - id: mps-long-product
-  trouble: setup
   message: (mm|matmul|linear)\w*\(.*\b(3[2-9]|[4-9]\d|\d{3})\d{3}\b
   facts: {check: kernels, family: mps, outcome: failed}
   cause: MPS matrix products are known to be wrong on M1 and M2 chips where the inner size passes 32,768
   fix: update macOS and torch, or split the inner dimension
 
 - id: mps-non-blocking
-  trouble: setup
   message: non.blocking|without blocking
   facts: {check: kernels|transfer, family: mps, outcome: failed}
   cause: MPS is known to read a non-blocking copy's source after it has been freed

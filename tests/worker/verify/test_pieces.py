@@ -153,4 +153,4 @@ def test_any_of_the_values_put_in_one_place_may_stay(places, excused):
 
     with faulty("index_put", lambda _: torch.tensor([1.0, 3.0, 0.0])), OpChecker(lambda device: True) as checker:
         work()
-    assert (not checker.faults, "aten.index_put" in checker.unchecked) == (excused, excused)
+    assert (not checker.faults, checker.unchecked) == (excused, {})
