@@ -31,6 +31,13 @@ class DispatchMode(TorchDispatchMode):
         return False  # or entering the mode imports the compiler
 
 
+def conjugates_for(args: Any) -> AbstractContextManager[Any]:
+    """In a mode's handler torch ignores a lazy `conj`, so a kernel that uses one, as `pinv` does, would be wrong."""
+    if args and isinstance(args[0], Tensor) and args[0].dtype.is_complex:
+        return torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False)
+    return nullcontext()
+
+
 def schema_of(op: Any) -> Any:
     return op._schema
 
@@ -178,9 +185,9 @@ MODULE_CALL = "_call_impl"  # the function on the stack for each module that is 
 
 
 def storage_key(tensor: Tensor) -> int:
-    """The same for tensors that share memory, even where that memory is empty."""
+    """The same for tensors that share memory, even where that memory is empty. A sparse one has its own."""
     with without_function_modes():
-        return int(tensor.untyped_storage()._cdata)
+        return int((tensor.untyped_storage() if tensor.layout is torch.strided else tensor)._cdata)
 
 
 class WrapperTensor(Tensor):

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from runner.worker.compat import DispatchMode, tree_leaves
+from runner.worker.compat import DispatchMode, conjugates_for, tree_leaves
 
 Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # given a function and its arguments, returns its result
 
@@ -43,4 +43,5 @@ class Ops(DispatchMode):
         self._run = run
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._run(op, args, kwargs or {})
+        with conjugates_for(args):
+            return self._run(op, args, kwargs or {})

@@ -76,7 +76,10 @@ class OpChecker(compat.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a subclass, such as DTensor, first turns the call into ops on plain tensors
-        kwargs = kwargs or {}
+        with compat.conjugates_for(args):
+            return self._run(op, args, kwargs or {})
+
+    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_trusted() or not hasattr(op, "overloadpacket"):
             return op(*args, **kwargs)
         info = info_of(op)
