@@ -175,6 +175,8 @@ class OpReference:
             returned, nudge = op(*args, **kwargs), NUDGE * (self.float32_share if _IN_FLOAT32.get() else 1)
             for result in () if op.is_view else returned if isinstance(returned, (tuple, list)) else [returned]:
                 if isinstance(result, Tensor) and result.dtype in WIDE and not result.is_nested:
+                    if result.is_complex():  # its two parts are rounded apart, which also moves its phase
+                        result = torch.view_as_real(result.conj() if result.is_conj() else result)
                     shares = torch.empty(result.shape, dtype=torch.float64)
                     result.mul_(shares.uniform_(1 - nudge, 1 + nudge, generator=generator))
             return returned
