@@ -12,6 +12,7 @@ from pathlib import Path
 SESSION = "RUNNER_WATCH"  # the variable that names the folder; startup/ has the same word
 KEY = "RUNNER_WATCH_KEY"  # the variable that holds the key for `cipher`; the key is never written to a file
 SETTINGS, JOURNAL = "settings.json", "journal.jsonl"
+DECLINED = ".declined"  # a file with this suffix beside a saved call says that no reproducer can be made of it
 STARTUP = Path(__file__).with_name("startup")  # goes on the job's PYTHONPATH
 OVERHEAD = 0.05
 

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import IO
 
-from runner.core.watching import SESSION, cipher, in_any_python
+from runner.core.watching import DECLINED, SESSION, cipher, in_any_python
 from runner.engine.watch.findings import Fault
 from runner.report.outputs import why, write_new
 
@@ -88,6 +88,8 @@ class Reproducers:
         try:
             text = example.with_suffix(".py").read_text(encoding="utf-8")
         except OSError:
+            if example.with_suffix(DECLINED).exists():
+                return ""
             if last_try:
                 self.troubles[doing] = self._output or "it crashed"
             else:
