@@ -121,7 +121,8 @@ def _excuse(check: Check, verdict: Verdict | None, versions: list[int]) -> Excus
         now - before > written.count(compat.storage_key(tensor))
         for tensor, before, now in zip(tensors, versions, versions_of(check.args, check.kwargs), strict=True)
     )
-    shared = any(tensor.is_cpu and tensor.is_shared() and (tensor.requires_grad or written) for tensor in tensors)
+    dense = (tensor for tensor in tensors if tensor.layout is torch.strided)
+    shared = any(tensor.is_cpu and tensor.is_shared() and (tensor.requires_grad or written) for tensor in dense)
     return Excuse(WhyNot(Cause.CONCURRENT_WRITE)) if changed or shared else None
 
 
