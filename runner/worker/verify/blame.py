@@ -10,6 +10,7 @@ from torch import Tensor
 
 from runner.core.blame import Blame
 from runner.worker.verify.example import Example, example_of, right_in_a_new_process
+from runner.worker.verify.op_call import is_sparse
 from runner.worker.verify.op_check import Check
 from runner.worker.verify.op_record import ALIGNMENT, laid_out
 from runner.worker.verify.switches import CAREFUL, VARIABLES, switch, switched
@@ -69,6 +70,8 @@ def _right_on(check: Check, device: torch.device) -> bool | None:
 def _copier(device: torch.device) -> Callable[[Tensor, bool], Tensor]:
     def copy(tensor: Tensor, written: bool) -> Tensor:
         place = device if tensor.device.type == device.type else tensor.device
+        if is_sparse(tensor):
+            return tensor.detach().cpu().to(place, copy=True)
         if place == tensor.device and not written and not (tensor.is_cpu and tensor.is_shared()):
             return tensor.detach()
         # By way of the host, since the link between two devices may be broken too.

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from runner.worker.verify.linalg import CONDITIONS
 from runner.worker.verify.op_call import tensors_among
 from runner.worker.verify.op_info import OpInfo
 from runner.worker.verify.op_reference import Kind
@@ -179,6 +180,18 @@ def _loss_gradient(info: OpInfo, bound: Bound) -> Iterator[Split]:
         yield Split(_present(bound, "grad_output self target", {0: "b"}), {EVERY: {0: "b"}})
 
 
+def _sparse_bag_gradient(info: OpInfo, bound: Bound) -> Iterator[Split]:
+    yield Split({"grad": {-1: "d"}}, {EVERY: {-1: "d"}}, ((bound["num_weights"] * bound["grad"].shape[-1], "d"),))
+
+
+def _matrices(info: OpInfo, bound: Bound) -> Iterator[Split]:
+    """A batch of matrices, if none of the operands is broadcast."""
+    tensors = {name: value for name, value in bound.items() if getattr(value, "ndim", 0) and name not in info.written}
+    batch = max((tensor.shape[:-2] for tensor in tensors.values()), key=len)
+    if all(tensor.shape[: -1 if name == "pivots" else -2] == batch for name, tensor in tensors.items()):
+        yield Split(dict.fromkeys(tensors, _leading(len(batch))), {EVERY: _leading(len(batch))})
+
+
 WAYS: tuple[tuple[str, Callable[[OpInfo, Bound], Iterator[Split]]], ...] = (
     ("|".join(PRODUCTS), _product),
     (BROADCASTING, _elementwise),
@@ -193,4 +206,6 @@ WAYS: tuple[tuple[str, Callable[[OpInfo, Bound], Iterator[Split]]], ...] = (
     ("_scaled_dot_product_(flash|efficient|cudnn)_attention.*", _attention),
     ("embedding(_dense_backward)?", _embedding),
     ("nll_loss(2d)?_backward", _loss_gradient),
+    ("_embedding_bag_sparse_backward", _sparse_bag_gradient),
+    ("|".join(CONDITIONS), _matrices),
 )

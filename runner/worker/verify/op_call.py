@@ -1,17 +1,19 @@
 """One call of an op on the target: a copy of its inputs on the host, and the judgement of its results."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from runner.accelerators.arithmetic import Arithmetic
-from runner.core.excuses import ErrorSize, Finding
+from runner.core.excuses import Cause, ErrorSize, Finding
 from runner.worker import compat
 from runner.worker.dtypes import dtype_name
 from runner.worker.verify import quantised
@@ -19,6 +21,7 @@ from runner.worker.verify.compare import Measure, defect, error_size
 from runner.worker.verify.definitions import NoReference, definition_of
 from runner.worker.verify.exact import as_real
 from runner.worker.verify.excuses import Excuse, apply_excuses
+from runner.worker.verify.linalg import CONDITIONS, Problem, Residual, residuals_of
 from runner.worker.verify.no_float64 import run_wide
 from runner.worker.verify.op_info import (
     ABSOLUTE,
@@ -34,10 +37,12 @@ from runner.worker.verify.op_info import (
 )
 from runner.worker.verify.op_limits import any_ordinary, measure_exactly, measure_op
 from runner.worker.verify.op_reference import Kind, OpReference, Results
-from runner.worker.verify.ties import with_ties_settled
+from runner.worker.verify.ties import bin_bounds, with_ties_settled
 
 HOST = torch.device("cpu")
 LARGE = 2**22  # elements; an op that only moves so many is redone in their own dtype, to spare memory
+MOST_DENSE = 2**22  # elements of a sparse call that are made dense
+SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 MAX_LISTED = 3  # tensors of a list
 MAX_REASON = 160
 QUICK_EXP = 2.0**-12  # half a rounding of fp16; with AVX-512, torch is off by a fifth of that
@@ -62,13 +67,19 @@ def tensors_among(values: Any) -> Iterator[Tensor]:
             yield from tensors_among(value)
 
 
+def is_sparse(tensor: Tensor) -> bool:
+    return tensor.layout in SPARSE
+
+
 def described(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """Such as `aten.mm(bf16[8, 4] strides [4, 1], bf16[4, 2] strides [1, 4])`."""
 
     def text(value: Any) -> str:
         if isinstance(value, Tensor):
-            if value.is_nested or value.layout is not torch.strided:
-                return f"{'nested' if value.is_nested else 'sparse'} {dtype_name(value.dtype)}"
+            if value.is_nested:
+                return f"nested {dtype_name(value.dtype)}"
+            if value.layout is not torch.strided:
+                return f"{str(value.layout).removeprefix('torch.')} {dtype_name(value.dtype)}{list(value.shape)}"
             return f"{dtype_name(value.dtype)}{list(value.shape)}" + f" strides {list(value.stride())}" * bool(
                 value.ndim
             )
@@ -134,19 +145,41 @@ class Mismatch:
 Excuses = Callable[[Mismatch], Iterable[Excuse]]
 
 
+@dataclass(frozen=True)
+class Stored:
+    """What the dense copies of a sparse call's arguments do not show. Each list has an item for each tensor."""
+
+    info: OpInfo  # with the name and the kind of the dense op whose limits apply
+    meaning: Callable[..., Any] | None  # the op on dense tensors, if that is not the op itself
+    counts: Sequence[Tensor]  # how many values are stored at each place
+    spreads: Sequence[Tensor | None]  # where there are several, the size of which rounding their sum may lose a share
+
+    def add_rounding(self, args: Any, kwargs: dict[str, Any]) -> None:
+        """Add zero to each sum of repeated entries, in such a way that a nudge moves it as rounding would."""
+        for tensor, spread in zip(tensors_among((*args, *kwargs.values())), self.spreads, strict=True):
+            if spread is not None:
+                tensor.add_((spread.clone() - spread).nan_to_num(0))
+
+
 class OpCall:
     """Its arguments must be as they were before the op ran."""
 
-    def __init__(self, info: OpInfo, args: Any, kwargs: dict[str, Any], device_type: str) -> None:
-        self.info, self.device_type = info, device_type
+    def __init__(
+        self, info: OpInfo, args: Any, kwargs: dict[str, Any], device_type: str, stored: Stored | None = None
+    ) -> None:
+        self.info, self.device_type, self.stored = stored.info if stored else info, device_type, stored
+        if info.name == "as_strided_copy":
+            args = _with_its_memory(**info.bind(args, kwargs))
         floats = [tensor for tensor in tensors_among((*args, *kwargs.values())) if tensor.is_floating_point()]
         self.dtype = min((t.dtype for t in floats), key=lambda dtype: dtype.itemsize, default=torch.float32)
-        self._wide = info.kind is not Kind.EXACT or all(tensor.numel() <= LARGE for tensor in floats)
+        self._wide = self.info.kind is not Kind.EXACT or all(tensor.numel() <= LARGE for tensor in floats)
         self.args, self.kwargs = map_arguments(self._on_host, args), map_arguments(self._on_host, kwargs)
 
     def judge(self, results: Results, arithmetic: Arithmetic, excuses: Excuses) -> list[Measure]:
         """Raises NoReference where there is nothing to hold the device's results against."""
         actual = {name: _dense(tensor).cpu() for name, tensor in results.items()}
+        if self.info.name in CONDITIONS:
+            return self._by_residuals(actual, arithmetic, excuses)
         reference = _Reference(self, arithmetic, actual)
         measures = self._measures(reference, actual)
         if all(measure.ok and not measure.inconclusive for measure in measures):
@@ -173,7 +206,44 @@ class OpCall:
         return [measure if measure.ok else excused(measure) for measure in self._measures(reference, actual)]
 
     def expected(self, results: Results, arithmetic: Arithmetic) -> Results:
-        return _Reference(self, arithmetic, {name: _dense(tensor).cpu() for name, tensor in results.items()}).results
+        """The right results. Those that have several right values are left out."""
+        actual = {name: _dense(tensor).cpu() for name, tensor in results.items()}
+        if self.info.name not in CONDITIONS:
+            return _Reference(self, arithmetic, actual).results
+        args, kwargs = map_arguments(lambda v: v.clone() if isinstance(v, Tensor) else v, (self.args, self.kwargs))
+        if self.info.name == "linalg_lstsq":  # by an SVD, and with the cutoff of the device's dtype
+            rcond, eps = self.info.bind(args, kwargs)["rcond"], torch.finfo(next(iter(actual.values())).dtype).eps
+            args = [*args[:2], eps * max(args[0].shape[-2:]) if rcond is None else rcond]
+            kwargs = {name: value for name, value in kwargs.items() if name != "rcond"} | {"driver": "gelsd"}
+        right = named_results(self.info, args, kwargs, self.info.op(*args, **kwargs))
+        rounded = {name: tensor.to(actual[name].dtype) for name, tensor in right.items()}
+        if not all(measure.ok for measure in self._by_residuals(rounded, arithmetic, lambda _: ())):
+            return {}  # float64 shares the fault
+        return dict(list(right.items())[at] for at in CONDITIONS[self.info.name].unique)
+
+    def _by_residuals(self, actual: Results, arithmetic: Arithmetic, excuses: Excuses) -> list[Measure]:
+        names, given = list(actual), _inputs_of(self.info, self.args, self.kwargs)
+        if not all(tensor.numel() for tensor in tensors_among(given)):
+            return [Measure(names[0], 0)]
+        dtype = next(tensor.dtype for tensor in actual.values() if tensor.is_floating_point() or tensor.is_complex())
+        results = [tensor.detach().to(_widened(tensor.dtype)) for tensor in actual.values()]
+        problem = Problem(results, dtype, self.device_type == "cpu", arithmetic.products)
+
+        def judged(residual: Residual) -> Measure:
+            measure = residual.measure().named(name := names[residual.condition.result])
+            if measure.ok:
+                return measure
+            found, size = actual[name], measure.size or ErrorSize(1, math.inf)
+            mismatch = Mismatch(self, name, found, found, size, arithmetic, lambda _: found, found.isnan)
+            return apply_excuses(measure, chain(residual.excuses(), excuses(mismatch)), residual.measure)
+
+        try:
+            measures = [judged(residual) for residual in residuals_of(self.info.name, problem, given)]
+        except (RuntimeError, TypeError, IndexError, ValueError) as error:
+            raise NoReference(f"the CPU cannot check it: {error}".partition("\n")[0][:MAX_REASON]) from error
+        # Right factors do not make up for a solution that proves nothing.
+        inconclusive = any(measure.inconclusive for measure in measures)
+        return [replace(measure, inconclusive=inconclusive) for measure in measures]
 
     def _on_host(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -181,10 +251,12 @@ class OpCall:
             if value.is_nested:
                 return torch.nested.nested_tensor([part.cpu().to(dtype) for part in value.unbind()])
             if value.layout is not torch.strided or value.is_quantized:
-                raise NoReference("it takes a sparse, quantized or packed tensor")
+                raise NoReference("it takes a quantized or packed tensor")
             return value.detach().cpu().to(dtype, memory_format=torch.contiguous_format).contiguous()
         if isinstance(value, torch.dtype):
             return _widened(value) if self._wide else value
+        if isinstance(value, torch.layout) and self.stored:
+            return torch.strided
         return HOST if isinstance(value, torch.device) else value
 
     def _measures(self, reference: "_Reference", actual: Results) -> list[Measure]:
@@ -271,6 +343,9 @@ class OpCall:
             if self.info.name.startswith("hist"):  # a value may fall into the next bin, but none is lost
                 kept = (result.sum() - own[name].sum()).abs() <= torch.finfo(dtype).eps * own[name].abs().sum()
                 narrow[name] = result if kept else own[name]
+                if self.info.name == "histc":
+                    values, bins, low, high = _inputs_of(self.info, self.args, self.kwargs)
+                    narrow[name] = narrow[name].clamp(*bin_bounds(values, bins, low, high, reach))
             elif result.is_floating_point():
                 sides = torch.stack([below[name], own[name], above[name]])
                 stepped = (above[name] + below[name] - 2 * own[name]).abs() > reach * own[name].abs()
@@ -294,6 +369,7 @@ class _Reference(OpReference):
         kind = Kind.SUMMING if info.kind is Kind.POINTWISE and any(t.is_complex() for t in operands) else info.kind
         super().__init__(kind, operands, arithmetic)
         self.accumulates = info.name in ACCUMULATING or (arithmetic.narrow_sums and kind is Kind.SUMMING)
+        self.accumulates |= bool(call.stored) and (kind is Kind.SUMMING or info.name in ADDING)
         self.chained = info.name in FUSED_LAYERS
         self.normalises = info.name.endswith(("layer_norm", "group_norm", "batch_norm", "batch_norm_legit"))
         self.proportional = info.name in PROPORTIONAL
@@ -335,7 +411,14 @@ class _Reference(OpReference):
         self.forget_nudges()
 
     def _compute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        info = self._call.info
+        info, stored = self._call.info, self._call.stored
+        if stored and self.nudging:  # the arguments are copies then
+            stored.add_rounding(args, kwargs)
+        if stored and stored.meaning:
+            result = stored.meaning(stored.counts, *_inputs_of(info, args, kwargs))
+            for tensor in tensors_among(map(info.bind(args, kwargs).get, info.written)):
+                tensor.resize_(result.shape).copy_(result)
+            return result
         if info.name == "native_dropout":  # held to its own mask
             tensor, rate, training = args
             return tensor * self._actual["output 1"] * (
@@ -355,6 +438,18 @@ class _Reference(OpReference):
             raise NoReference("it has no float64, so its only reference is the very kernel under test")
 
 
+def _inputs_of(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """All of its arguments in their order, but for those that only receive a result."""
+    bound = info.bind(args, kwargs)
+    return [bound[name] for name in info.arguments if name not in info.written or name not in kwargs]
+
+
+def _with_its_memory(self: Tensor, size: list[int], stride: list[int], storage_offset: int | None, **_: Any) -> Any:
+    """The arguments of `as_strided_copy`, with the stretch of memory that it reads in the place of the tensor."""
+    span = 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True)) if all(size) else 0
+    return [self.as_strided([span], [1], storage_offset), size, stride]
+
+
 def _widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype.is_floating_point else torch.complex128 if dtype.is_complex else dtype
 
@@ -364,6 +459,8 @@ def _dense(tensor: Tensor) -> Tensor:
         return torch.cat([part.flatten() for part in tensor.unbind()])
     if tensor.is_quantized:
         raise NoReference("it gives a quantized tensor")
+    if is_sparse(tensor) and tensor.numel() > MOST_DENSE:
+        raise NoReference(cause=Cause.TOO_LARGE)
     return tensor if tensor.layout is torch.strided else tensor.to_dense()
 
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -15,15 +16,25 @@ from runner.core.excuses import Cause, Finding, WhyNot
 from runner.core.signals import from_a_handler
 from runner.core.trusted import trusted
 from runner.worker import compat
-from runner.worker.verify.compare import Excused, Measure
+from runner.worker.verify.compare import Excused, Measure, defect
 from runner.worker.verify.definitions import NoReference
 from runner.worker.verify.excuses import Excuse, apply_excuses
-from runner.worker.verify.op_call import Excuses, Mismatch, OpCall, map_arguments, named_results, tensors_among
+from runner.worker.verify.linalg import CONDITIONS
+from runner.worker.verify.op_call import (
+    Excuses,
+    Mismatch,
+    OpCall,
+    is_sparse,
+    map_arguments,
+    named_results,
+    tensors_among,
+)
 from runner.worker.verify.op_checksum import suspects
 from runner.worker.verify.op_excuses import of_the_inputs
 from runner.worker.verify.op_info import OpInfo
 from runner.worker.verify.op_pieces import Piece, Pieces
 from runner.worker.verify.op_reference import Results
+from runner.worker.verify.sparse import Malformed, is_sparse_call, sparse_piece
 
 CORNERS = 2
 
@@ -65,11 +76,14 @@ class Check:
         self.findings: list[Finding | None] = []  # for each result that is wrong; None if its shape is
         self.number = 0  # of the piece that was judged last, which is the wrong one if any is
         self._kept: dict[int, Piece] = {}
+        self._before: dict[int, Tensor] = {}  # by id, what a sparse call will overwrite
         with compat.plain_torch(), trusted():
-            self._pieces = Pieces(info, args, kwargs, sample.piece if sample else None)
+            self._sparse = is_sparse_call(info, args, kwargs)
+            size = sample.piece if sample else None
+            self._pieces = Pieces(info, args, kwargs, sys.maxsize if self._sparse else size)  # it chooses its own part
             self._numbers = self._chosen()
             try:
-                self._keep()
+                self._keep_sparse() if self._sparse else self._keep()
             except NoReference as reason:
                 self.why_not = reason.why_not
 
@@ -98,6 +112,8 @@ class Check:
             results = named_results(self.info, self.args, self.kwargs, returned)
             try:
                 self._judge(results, suspect)
+            except Malformed as flaw:
+                self.measures, self.findings = [defect(str(flaw))], [None]
             except NoReference as reason:
                 if reason.__cause__ and from_a_handler(reason.__cause__):
                     raise reason.__cause__ from None
@@ -119,11 +135,11 @@ class Check:
 
             def moved(value: Any) -> Any:
                 if isinstance(value, Tensor):
-                    return copy(value, _shares(value, written))
+                    return copy(self._before.get(id(value), value), _shares(value, written))
                 return device if isinstance(value, torch.device) and value.type == device.type else value
 
             args, kwargs = map_arguments(moved, self.args), map_arguments(moved, self.kwargs)
-            if self._kept:
+            if self._kept and not self._sparse:
                 now = Pieces(self.info, args, kwargs, self.sample.piece if self.sample else None)[self.number]
                 parts = (self._pieces[self.number], now, self.piece)
                 for original, part, before in zip(*(_tensors(p.args, p.kwargs) for p in parts), strict=True):
@@ -143,7 +159,8 @@ class Check:
 
     def _excuses(self, mismatch: Mismatch) -> Iterable[Excuse]:
         self._findings[mismatch.name] = mismatch.finding
-        yield from of_the_inputs(mismatch)
+        if self.info.name not in CONDITIONS:  # those have theirs for each matrix of a batch
+            yield from of_the_inputs(mismatch)
         yield from self._own_excuses(mismatch)
 
     def _chosen(self) -> Sequence[int]:
@@ -173,6 +190,14 @@ class Check:
         if not self._kept:
             raise NoReference(cause=Cause.TOO_LARGE)
 
+    def _keep_sparse(self) -> None:
+        """Make the dense call. To run the op again, keep what it will overwrite, unless that is large and dense."""
+        piece = sparse_piece(self.info, self.args, self.kwargs, self.sample.largest if self.sample else math.inf)
+        self._kept[0] = piece
+        for tensor in tensors_among(map(self.info.bind(self.args, self.kwargs).get, self.info.written)):
+            if is_sparse(tensor) or tensor.numel() <= piece.most:
+                self._before[id(tensor)] = tensor.detach().clone()
+
     def _judge(self, results: Results, suspect: Place | None) -> None:
         judged = 0
         for number in dict.fromkeys([*self._suspected(results, suspect), *self._numbers]):
@@ -184,7 +209,7 @@ class Check:
                 continue
             self.number, judged = number, judged + 1
             self._findings.clear()
-            call = OpCall(self.info, piece.args, piece.kwargs, self.device.type)
+            call = OpCall(self.info, piece.args, piece.kwargs, self.device.type, piece.stored)
             found = call.judge(parts, self.arithmetic, self._excuses)
             self.measures += [measure.named(measure.name + piece.place(measure.name, results)) for measure in found]
             self.findings = [self._findings.get(measure.name) for measure in found if not measure.ok]
@@ -221,10 +246,10 @@ def _storages(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> set[int]:
         return set()
     bound = info.bind(args, kwargs)
     written = list(tensors_among(bound.get(name) for name in info.written))
-    if any(tensor.layout is not torch.strided for tensor in written):
-        raise NoReference("it takes a sparse, quantized or packed tensor")
+    if any(tensor.layout is not torch.strided and not is_sparse(tensor) for tensor in written):
+        raise NoReference("it takes a quantized or packed tensor")
     return set(map(compat.storage_key, written))
 
 
 def _shares(value: Any, storages: set[int]) -> bool:
-    return isinstance(value, Tensor) and value.layout is torch.strided and compat.storage_key(value) in storages
+    return isinstance(value, Tensor) and compat.storage_key(value) in storages

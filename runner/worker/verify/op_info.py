@@ -27,13 +27,16 @@ WITHOUT_VALUE = _names("""
     _nested_tensor_size _nested_tensor_strides _nested_tensor_storage_offsets _nested_tensor_from_mask_left_aligned
     _cudnn_rnn_flatten_weight _cudnn_init_dropout_state _assert_async _assert_scalar _assert_tensor_metadata
     _linalg_check_errors _has_same_storage_numel _new_zeros_with_same_feature_meta from_file _print
+    _nnz _dimI _dimV sparse_dim dense_dim is_coalesced _coalesced sparse_resize sparse_resize_and_clear resize_as_sparse
+    sparse_coo_tensor sparse_compressed_tensor _sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors
+    _sparse_compressed_tensor_with_dims _validate_compressed_sparse_indices
 """)
 # These only move or select values.
 MOVING = _names("""
     _to_copy copy clone cat stack index index_select gather embedding where masked_fill masked_select masked_scatter
     flip roll repeat tril triu constant_pad_nd neg abs relu threshold_backward select_backward slice_backward zero zeros
     ones zeros_like ones_like new_zeros new_ones index_copy take amax amin max min maximum minimum sort topk
-    to_padded_tensor _nested_tensor_from_mask
+    to_padded_tensor _nested_tensor_from_mask as_strided_copy
 """)
 # These only copy or fill, so a model that calls nothing else computes nothing.
 COPYING = _names("_to_copy copy clone cat stack repeat fill zero zeros ones full zeros_like ones_like full_like arange")
@@ -73,12 +76,8 @@ ABSOLUTE_ROUNDINGS = {"_log_softmax": 0.5, "logsumexp": 1.0}
 STEPPED = _names("floor_divide div remainder fmod round histc histogram fake_quantize_per_tensor_affine_cachemask")
 # Their result for an infinity is the largest value of the dtype, and so is another in float64.
 SATURATING = _names("nan_to_num nextafter")
-# Equally right results differ by signs, pivots, order or a cutoff, or by the layout of memory.
-AMBIGUOUS = _names("""
-    _linalg_svd _linalg_eigh linalg_eig _linalg_eigvals linalg_eigvals linalg_qr geqrf linalg_lu linalg_lu_factor_ex
-    linalg_ldl_factor_ex linalg_lstsq _linalg_det _linalg_slogdet _linalg_solve_ex as_strided_copy as_strided_scatter
-    linalg_pinv _cudnn_ctc_loss
-""")
+# Equally right results differ by the layout of memory.
+AMBIGUOUS = _names("as_strided_scatter _cudnn_ctc_loss")
 DROPOUT_RATES = ("dropout", "dropout_p")
 UNDECLARED_WRITES = ("running_mean", "running_var")  # of a batch norm
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from runner.worker.verify.op_axes import EVERY, Axes, Split, splits_of
-from runner.worker.verify.op_call import tensors_among
+from runner.worker.verify.op_call import Stored, tensors_among
 from runner.worker.verify.op_info import OpInfo
 from runner.worker.verify.op_reference import Kind, Results
 
@@ -36,6 +36,7 @@ class Piece:
     item: int | None = None  # of a call on lists of tensors, which of them
     axes: dict[str, Axes] | None = None  # of its results; None if they are whole
     cuts: Cuts | None = None
+    stored: Stored | None = None  # of a call on sparse tensors, for which its dense arguments stand
 
     def results(self, whole: Results) -> Results:
         if self.item is not None:

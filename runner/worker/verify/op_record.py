@@ -42,6 +42,11 @@ UNSAVED = {"eps": 1e-5, "momentum": 0.1, "exponential_average_factor": 0.1, "com
 # Other backward ops that take one of these cannot be made up.
 STATE = {"workspace", "reserve", "log_alpha", "offset2bag", "logsumexp", "is_target", "saved_norms", "save_mean"}
 
+# Random matrices would not suit these, which need one that is positive definite, or a factor that is well-conditioned.
+NEAR_IDENTITY = {"linalg_cholesky_ex": "self", "cholesky_inverse": "self", "linalg_solve_triangular": "self"}
+NEAR_IDENTITY |= {"cholesky_solve": "input2", "_cholesky_solve_helper": "A", "triangular_solve": "A"}
+NEAR_IDENTITY |= {"cholesky": "self", "linalg_lu_solve": "LU", "linalg_ldl_solve": "LD"}
+
 
 def record_of(info: OpInfo, args: Any, kwargs: dict[str, Any], device: torch.device, exact: bool = False) -> Record:
     """Describe a call, with only rough ranges for its tensors. Its Python numbers are rounded too, unless `exact`.
@@ -64,6 +69,8 @@ def record_of(info: OpInfo, args: Any, kwargs: dict[str, Any], device: torch.dev
             return value
         raise NoReference(f"it takes a {type(value).__name__}")
 
+    if info.name == "as_strided_copy":
+        raise NoReference("it reads memory outside of its tensor")
     with compat.plain_torch(), trusted():
         named = dict(zip(info.arguments, args, strict=False)) | kwargs
         named = named if exact else with_rough_numbers(info.op, named)
@@ -118,6 +125,8 @@ def arguments_of(record: Record, values: Sequence[Tensor], device: torch.device)
 
 def with_saved(info: OpInfo, arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a backward op, with what its forward op gives for them in the place of made-up values."""
+    if info.name in NEAR_IDENTITY:
+        return _with_suitable_matrix(info, arguments)
     stem = info.name.removesuffix("_backward")
     forward = next((name for name in (stem, f"{stem}_forward") if name in SAVED and stem != info.name), None)
     if forward is None:
@@ -130,6 +139,18 @@ def with_saved(info: OpInfo, arguments: dict[str, Any]) -> dict[str, Any]:
     args, kwargs = split(op, {name: given.get(name, op.defaults.get(name)) for name in op.arguments})
     results = zip(SAVED[forward].split(), op.op(*args, **kwargs), strict=False)
     return arguments | {name: result for name, result in results if name in arguments}
+
+
+def _with_suitable_matrix(info: OpInfo, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Make the matrix diagonally dominant, in place. The pivots of an LDL factorisation then swap nothing."""
+    with trusted():
+        values = (matrix := arguments[NEAR_IDENTITY[info.name]]).cpu()
+        size, middle = values.shape[-1], values.diagonal(dim1=-2, dim2=-1)
+        values = (values - middle.diag_embed()) / (size * float(values.abs().max()) or 1 if values.numel() else 1)
+        fill(matrix, (values + (2 + middle.abs().tanh()).diag_embed()).to(matrix.device))
+        if info.name == "linalg_ldl_solve":
+            fill(pivots := arguments["pivots"], torch.arange(1, size + 1).expand(pivots.shape).to(pivots.device))
+    return arguments
 
 
 def split(info: OpInfo, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -225,7 +246,7 @@ def _drawn(tensor: Record, seed: int, in_turn: bool) -> Tensor:
     if "masked" in values:
         hidden = torch.rand(shape, generator=generator) < values["masked"]
         hidden[(..., 0) if shape else ()] = False  # a row that is all mask has no right result
-        numbers.masked_fill_(hidden, torch.finfo(dtype).min)
+        numbers.masked_fill_(hidden[..., None] if dtype.is_complex else hidden, torch.finfo(dtype).min)
     return (torch.view_as_complex(numbers) if dtype.is_complex else numbers).to(dtype)
 
 

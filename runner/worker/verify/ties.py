@@ -53,6 +53,17 @@ def with_ties_settled(
     return {last: actual[last]}
 
 
+def bin_bounds(values: Tensor, bins: int, low: float, high: float, reach: float) -> tuple[Tensor, Tensor]:
+    """The fewest and the most values that each bin of `histc` may hold, if an edge may be off by this share."""
+    values = values[values.isfinite()].double().sort().values
+    if low == high and len(values):
+        low, high = float(values[0]), float(values[-1])
+    low, high = (low - 1, high + 1) if low == high else (low, high)
+    edges, slack = torch.linspace(low, high, bins + 1, dtype=torch.float64), reach * (abs(low) + abs(high))
+    before, after = torch.searchsorted(values, edges - slack), torch.searchsorted(values, edges + slack, right=True)
+    return (before[1:] - after[:-1]).clamp_min(0).double(), (after[1:] - before[:-1]).double()
+
+
 def _with_writers_settled(name: str, arguments: dict[str, Any], found: Tensor, expected: Tensor) -> Tensor:
     """What to expect of an op that may put several values in one place. Any one of them may stay there."""
     if arguments.get("accumulate") or arguments.get("reduce") or "value" in arguments:

@@ -13,10 +13,13 @@ from torch import Tensor
 
 from runner.core.redaction import Redactor
 from runner.core.trusted import trusted
+from runner.core.watching import DECLINED
 from runner.worker.verify.compare import worst
+from runner.worker.verify.definitions import NoReference
 from runner.worker.verify.exact import as_real
 from runner.worker.verify.example import Example, load
-from runner.worker.verify.op_call import OpCall, described, named_results, tensors_among
+from runner.worker.verify.linalg import CONDITIONS
+from runner.worker.verify.op_call import OpCall, described, is_sparse, named_results, tensors_among
 from runner.worker.verify.op_record import Record, drawn, info_for, split, tensor_records
 from runner.worker.verify.switches import VARIABLES
 from runner.worker.watch import shrink
@@ -25,6 +28,7 @@ SPELLED = 16  # made-up values up to this many are written out
 MOST_SPELLED = 2**18
 MOST_COMPARED = 8  # elements, where the right ones must be written out
 LINE = 116
+CLEARLY_WRONG = 1e-3  # an error that float32 does not give a solver, unless its matrix is ill-conditioned
 WIDEST = 10  # times the op's own limit
 
 SCRIPT = '''"""{call} is wrong on {device}.
@@ -82,6 +86,7 @@ class Finding:
     right: Tensor
     limit: float
     is_complex: bool
+    is_sparse: bool
 
 
 def main(path: str, error: str) -> int:
@@ -93,8 +98,11 @@ def main(path: str, error: str) -> int:
         draft.write_text(script(example, switches, None if fails else error), encoding="utf-8")
         draft.replace(Path(path).with_suffix(".py"))
 
-    if not (shrink.made_up(whole, write) or shrink.own_values(piece, write) or shrink.own_values(whole, write)):
-        write(piece, fails=False)
+    try:
+        if not (shrink.made_up(whole, write) or shrink.own_values(piece, write) or shrink.own_values(whole, write)):
+            write(piece, fails=False)
+    except NoReference:  # no script can show this fault, which is no failure of ours
+        Path(path).with_suffix(DECLINED).touch()
     return 0
 
 
@@ -105,7 +113,7 @@ def script(example: Example, switches: dict[str, Any], error_in_job: str | None 
     finding, (args, kwargs) = _finding(example), split(info, arguments)
     lines, values = _arguments(example, arguments, tensors)
     some = f"[{', '.join(f'{part.start}:{part.stop}' for part in finding.part)}]" * bool(finding.part)
-    result = f"{_expression(finding.name)}.cpu(){some}"
+    result = f"{_expression(finding.name)}.cpu(){'.to_dense()' * finding.is_sparse}{some}"
     result = f"torch.view_as_real({result}.resolve_conj())" if finding.is_complex else result
     given = [*info.arguments[: len(args)], *(f"{name}={_variable(name)}" for name in kwargs)]
     body = "\n".join(lines)
@@ -145,10 +153,16 @@ def _finding(example: Example) -> Finding:
         raise ValueError(f"the call cannot be judged in a new process: {check.why_not}")
     results, piece = named_results(check.info, check.args, check.kwargs, returned), check.piece
     measure = worst(*check.measures)
-    name = max((name for name in piece.results(results) if measure.name.startswith(name)), key=len)
-    parts = piece.results(results)
+    if not measure.name or (piece.stored and piece.place("", results)):
+        raise NoReference("its result is sparse, and is malformed or too large to be made dense")
+    parts, by_residuals = piece.results(results), check.info.name in CONDITIONS
     with trusted():
-        expected = OpCall(check.info, piece.args, piece.kwargs, check.device.type).expected(parts, check.arithmetic)
+        call = OpCall(check.info, piece.args, piece.kwargs, check.device.type, piece.stored)
+        expected = call.expected(parts, check.arithmetic)
+    if by_residuals:
+        name = _furthest(parts, expected, measure.limit)
+    else:
+        name = max((name for name in parts if measure.name.startswith(name)), key=len)
     whole = name if piece.item is None else name.replace("[0]", f"[{piece.item}]")
     part = piece.part(name, results[whole]) or () if piece.cuts else ()
     got, right = (as_real(tensor).double().flatten() for tensor in (parts[name], expected[name]))
@@ -156,7 +170,20 @@ def _finding(example: Example) -> Finding:
         raise ValueError("its result has the wrong shape, which the fault's own message shows")
     exact = not parts[name].is_floating_point() or not measure.limit
     fallback = 0 if exact and not parts[name].is_floating_point() else torch.finfo(as_real(parts[name]).dtype).eps
-    return Finding(whole, part, got, right, measure.limit or fallback, parts[name].is_complex())
+    limit = 1 if by_residuals else measure.limit or fallback  # a residual's limit says nothing of the result's error
+    return Finding(whole, part, got, right, limit, parts[name].is_complex(), is_sparse(results[whole]))
+
+
+def _furthest(results: dict[str, Tensor], expected: dict[str, Tensor], limit: float) -> str:
+    """Of a solver's or a factorisation's results that have only one right value, the one that is most clearly wrong."""
+    errors = {
+        name: _clearest(as_real(results[name]).double(), as_real(right).double())[1]
+        for name, right in expected.items()
+        if right.numel() and right.shape == results[name].shape
+    }
+    if not errors or not max(errors.values()) > max(WIDEST * limit, CLEARLY_WRONG):
+        raise NoReference("the result that is wrong has several right values")
+    return max(errors, key=errors.__getitem__)
 
 
 def _clearest(got: Tensor, right: Tensor) -> tuple[str, float]:

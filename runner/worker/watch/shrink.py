@@ -55,7 +55,8 @@ def own_values(example: Example, improved: Callable[[Example], object]) -> bool:
             if check.wrong and severity(piece := piece_of(check)) >= needed:
                 example = piece
                 break
-    if "backward" in example.record["op"]:  # what its forward op saved would not fit other shapes
+    # What a forward op saved would not fit other shapes, and nor would the pivots of a factorisation.
+    if "backward" in example.record["op"] or "pivots" in example.record["arguments"]:
         improved(example)
     else:
         _shrink(example, needed, improved)

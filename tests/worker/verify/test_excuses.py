@@ -196,7 +196,6 @@ def test_an_op_with_steps_is_not_held_against_its_own_kernel(op, dtype):
             result = called(*args, **(kwargs or {}))
             return result * 1.05 if called.overloadpacket.__name__ == op and result.dtype == dtype else result
 
-    if op != "histc" or dtype == torch.float32:
-        assert checked(work).faults == []
-        with mock.patch("runner.worker.compat.without_dispatch_modes", nullcontext):  # as a wrong kernel would be
-            assert checked(work, WrongEverywhere()).faults
+    assert checked(work).faults == []
+    with mock.patch("runner.worker.compat.without_dispatch_modes", nullcontext):  # as a wrong kernel would be
+        assert checked(work, WrongEverywhere()).faults

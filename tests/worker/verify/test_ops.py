@@ -12,6 +12,7 @@ from runner.accelerators.arithmetic import IEEE, Arithmetic
 from runner.testing import faulty, run_check
 from runner.worker.verify import op_pieces
 from runner.worker.verify.ops import OpChecker
+from tests.worker.verify.planted import in_the_kernel
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -140,10 +141,10 @@ def test_what_cannot_be_compared_is_listed_with_its_reason():
         return 2 * x
 
     x = torch.ones(4, 4)
-    found = checked(lambda: (twice(x), torch.rand(3), x.to_sparse() @ x))
+    found = checked(lambda: (twice(x), torch.rand(3), x.to_mkldnn().relu()))
     assert "not one of torch's own" in found.unchecked["tests.twice"]
     assert "random" in found.unchecked["aten.rand"]
-    assert any("sparse" in why for why in found.unchecked.values())
+    assert any("packed" in why for why in found.unchecked.values())
 
 
 def test_dropout_is_held_to_its_own_mask():
@@ -256,3 +257,26 @@ def test_one_wrong_element_shows_in_a_large_result_that_is_otherwise_rounded_cor
     model = {"import": "torch.nn:Softsign", "inputs": [{"shape": [256, 256]}]}
     with pytest.raises(Failure, match=r"aten\.add\.Tensor.*\n.* 1 of 65,536 elements"):
         run_check("forward", models={"m": model}, model="m", during=faulty("add", spoil))
+
+
+def test_a_strided_copy_is_held_to_the_memory_that_it_reads():
+    view = drawn(8, 8)[2:, 1::2]
+
+    def work():
+        return torch.as_strided_copy(view, [3, 2], [5, 1]), torch.as_strided_copy(view, [4], [2], 1)
+
+    assert checked(work).compared["aten.as_strided_copy"] == 2
+    assert checked(work).faults == []
+    assert checked(work, faulty("as_strided_copy", two_percent)).faults
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_histogram_in_the_wrong_bins_fails_though_float64_is_right_and_no_value_is_lost(dtype):
+    def shift(counts):
+        if counts.dtype == dtype:
+            counts.copy_(counts.roll(1))
+
+    x = drawn(300, dtype=dtype)
+    assert checked(lambda: x.histc(7, -1.3, 2.1)).faults == []
+    with in_the_kernel("histc", shift):
+        assert checked(lambda: x.histc(7, -1.3, 2.1)).faults
