@@ -233,6 +233,12 @@ def test_wrong_pivots_flags_signs_and_orders_fail(op, work, result, change):
     assert wrong_ops(lambda: work(drawn(6, 6)), spoiling(op, change, result)) == [op]
 
 
+def test_two_percent_in_the_pseudoinverse_of_an_ill_conditioned_matrix_fails():
+    a = linalg.qr(drawn(16, 16)).Q * torch.logspace(0, -4, 16) @ linalg.qr(drawn(16, 16, seed=1)).Q
+    assert wrong_ops(lambda: linalg.pinv(a)) == []
+    assert wrong_ops(lambda: linalg.pinv(a), spoiling("linalg_pinv", lambda x: x.mul_(1.02))) == ["linalg_pinv"]
+
+
 def test_other_signs_of_eigenvectors_are_right():
     assert wrong_ops(lambda: linalg.eigh(drawn(6, 6)), spoiling("_linalg_eigh", lambda v: v[:, 2].neg_(), 1)) == []
 

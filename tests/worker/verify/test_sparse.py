@@ -39,8 +39,10 @@ def backward_of(function):
 
 
 def trained(table, optimizer):
-    (table(torch.tensor([[3, 5, 3], [7, 3, 1]])) * drawn(4)).sum().backward()
-    optimizer(list(table.parameters()), lr=0.5).step()
+    optimizer = optimizer(list(table.parameters()), lr=0.5)
+    for _ in range(2):  # in the first step its state is all zeros
+        (table(torch.tensor([[3, 5, 3], [7, 3, 1]])) * drawn(4)).sum().backward()
+        optimizer.step()
 
 
 def mean_of_neighbours():

@@ -12,8 +12,8 @@ from runner.worker.verify.op_limits import ALGORITHM, MARGIN, TRUNCATION
 
 UNDERFLOW = 2.0**-102  # float32 may flush 2**-126 to zero, which is one rounding of a value of this size
 FINEST = 2.0**-45  # the least roundoff that is assumed, since the check's own float64 products round too
-# Roundings that a short product may lose. LAPACK was measured at up to 8 of them. An accelerator's library, for which
-# there is no such measurement, gets what a product does.
+# Roundings that a short product may lose. With MARGIN, that is five times the most that MKL lost.
+# An accelerator's library, for which there is no such measurement, gets what a matrix product does.
 ON_A_CPU, ON_AN_ACCELERATOR = 16, ALGORITHM
 ORTHOGONAL = 3  # times the limit of an LU: LAPACK's SVDs and eigenvalues were measured at up to three times its error
 REFLECTION = 0.75  # roundings for each row. In a constant column they all err one way, which was measured at 0.45.

@@ -211,9 +211,14 @@ def pinv(problem: Problem, a: Tensor, atol: Tensor | None, rtol: Tensor | None, 
     kept, dropped, smallest = _split(s, lowest)
     expected = vh.mH * (1 / s).where(kept, 0)[..., None, :] @ u.mH
     turned = problem.orthogonal * s[..., :1] / (smallest - dropped)
-    norm = (turned + problem.products * math.sqrt(s.shape[-1]) / problem.limit) / smallest
+    shortened = problem.products * math.sqrt(s.shape[-1]) / problem.limit  # torch ends with a matrix product
+    norm = (turned + shortened) / smallest
     # A singular value that lies within rounding of the cutoff may have been kept. Its reciprocal is then the largest.
     reciprocal = 1 / (dropped + _noise(problem, s))[..., 0]
     kept_more = (highest > lowest) & (torch.linalg.matrix_norm(x - expected) > reciprocal / 2)
-    for condition in normwise(0, "X = V @ diag(1 / S) @ U.mH", x, expected, norm[..., 0]):
+    # The middling singular values are inverted far more exactly than that, so they show a wrong factor sooner.
+    gaps = ((vh.mT * (x @ u)).sum(-2) * s - 1).abs().where(kept, 0)
+    scale = problem.orthogonal * s[..., :1] / (s - dropped) + (problem.orthogonal + shortened) * s / smallest
+    inverted = Condition(0, "X inverts each singular value of A", gaps[..., None, :], scale.abs()[..., None, :])
+    for condition in (*normwise(0, "X = V @ diag(1 / S) @ U.mH", x, expected, norm[..., 0]), inverted):
         yield condition.unless(kept_more & x.isfinite().all(-1).all(-1))
