@@ -7,7 +7,7 @@ from runner.core.faults import EXERCISED_OPS
 from runner.core.trusted import is_trusted, trusted
 from runner.worker.backends import Backend
 from runner.worker.modes import Ops
-from runner.worker.verify.op_call import named_results
+from runner.worker.verify.op_arguments import named_results
 from runner.worker.verify.op_info import Role, info_of
 
 FACTOR = 1.02

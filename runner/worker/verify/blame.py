@@ -10,7 +10,7 @@ from torch import Tensor
 
 from runner.core.blame import Blame
 from runner.worker.verify.example import Example, example_of, right_in_a_new_process
-from runner.worker.verify.op_call import is_sparse
+from runner.worker.verify.op_arguments import is_sparse
 from runner.worker.verify.op_check import Check
 from runner.worker.verify.op_record import ALIGNMENT, laid_out
 from runner.worker.verify.switches import CAREFUL, VARIABLES, switch, switched

@@ -1,45 +1,24 @@
 """Comparing tensors with what they should be, on the CPU. A mismatch is data until `require_match`."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from runner.core.contract import Failure
 from runner.core.excuses import ErrorSize, WhyNot
 from runner.core.trusted import trusted
-from runner.worker.verify import outliers
 from runner.worker.verify.exact import as_real, differing, position
+from runner.worker.verify.sizes import ENDLESS, INHERITED, Size, chunks_of, size_of, sizes_of
 
 Tolerance = float | dict[str, float]  # a bound on both relative errors, or `rtol` and `atol` for each element
-CHUNK = 2**15  # elements held in float64 at a time: few enough for the cache, and for torch to use one thread
-ROWS = 2**18  # elements in the rows that are read together
 MAX_NAMED = 3
 CEILING = 0.1  # a limit that would accept a result this far off proves nothing
 WIDEST = 0.8 * CEILING  # a limit that a result 10% off does not get under, whatever its rounding
 GARBAGE = 10  # an element that is off by so many times the largest has nothing to do with its right value
-# Functions such as GELU have an absolute error of about this in float32, however small their result is. It is allowed
-# for where a tensor is judged without its outliers, and shrinks with a tensor whose values are all under 1.
-TAIL_ERROR = 2.0**-20
-# A model's `finfo(x.dtype).min` is past this in the reference. It is a mask, and matches that of any other dtype.
-ENDLESS, FP16_MASK = 1e150, 2.0**15
-# Small elements inherit error from larger ones. Unless they are a tensor's bulk, their limit is this many times wider.
-INHERITED = 4
+FP16_MASK = 2.0**15  # the least that any dtype's `finfo.max` is, with room for what is added to it
 WITHOUT_OUTLIERS = "apart from its largest values"
-
-
-@dataclass(frozen=True)
-class Size:
-    """What errors are relative to: an L2 norm and a largest magnitude, of a tensor or of its smaller elements."""
-
-    norm: float
-    peak: float
-    below: float = math.inf  # only elements whose right value is smaller than this are compared
-    allowed: float = 0.0  # an absolute error that does not count
-    bulk: bool = True  # they are most of the elements, a mask aside, and would hardly count in the whole tensor
 
 
 @dataclass(frozen=True)
@@ -195,7 +174,7 @@ def measure_each(
     if not actual.numel():
         return [Measure(name, 0)]
     tallies = [_Elementwise(tolerance)] if isinstance(tolerance, dict) else [_Relative(s, tolerance) for s in sizes]
-    for start, found, wanted in _chunks(actual, expected):
+    for start, found, wanted in chunks_of(actual, expected):
         errors = (found - wanted).abs_()
         if not errors.sum() < ENDLESS:
             errors[_same_extreme(found, wanted)] = 0
@@ -286,58 +265,9 @@ def error_size(actual: Tensor, expected: Tensor) -> ErrorSize:
     return ErrorSize(float(garbage.double().mean()), max(m.l2 for m in measures), max(m.peak for m in measures))
 
 
-@trusted()
-def sizes_of(tensor: Tensor) -> list[Size]:
-    """The size of the whole tensor, and then that of what is left each time that its outliers are taken away."""
-    whole, counts = Size(0, 0), torch.zeros(outliers.EXPONENTS, dtype=torch.int64)
-    for _, chunk in _chunks(as_real(tensor)):
-        whole = _grown(whole, chunk)
-        counts += outliers.exponent_counts(chunk)
-    bins = [each for each in outliers.bins_of(counts) if each.top < ENDLESS]
-    unmasked = [each for each in bins if each.top <= outliers.MASK] or bins
-    allowed = TAIL_ERROR * min(1, unmasked[-1].top) if bins else 0
-    sizes, bins = [whole], [each for each in bins if each.top > allowed]  # smaller values are as good as zero
-    ordinary = outliers.count_of([each for each in unmasked if each.top > allowed])
-    for rest in outliers.without_outliers(bins):
-        count, rms, top = outliers.count_of(rest), outliers.rms_of(rest), rest[-1].top
-        bulk = 2 * count > ordinary and outliers.GAP * rms < outliers.rms_of(bins)
-        size = Size(rms * math.sqrt(count), top, top, allowed, bulk)
-        if bulk or INHERITED * size.norm < whole.norm or INHERITED * top < whole.peak:
-            sizes.append(size)
-    return sizes
-
-
-@trusted()
-def size_of(tensor: Tensor) -> Size:
-    """Of its finite elements, but for the masks that only float64 holds."""
-    size = Size(0, 0)
-    for _, chunk in _chunks(as_real(tensor)):
-        size = _grown(size, chunk)
-    return size
-
-
-def _grown(size: Size, chunk: Tensor) -> Size:
-    if not math.isfinite(square := float(chunk.dot(chunk))):
-        chunk = chunk.where(chunk.abs() < ENDLESS, 0)
-        square = float(chunk.dot(chunk))
-    lowest, highest = chunk.aminmax()
-    return Size(math.sqrt(size.norm**2 + square), max(size.peak, -float(lowest), float(highest)))
-
-
-def _chunks(*tensors: Tensor) -> Iterator[tuple[Any, ...]]:
-    """Where each chunk starts, and that chunk of each tensor in float64. A lazy tensor is read some rows at a time."""
-    count = tensors[0].numel()
-    rows = len(tensors[0]) if count > ROWS else 1
-    step = max(1, ROWS * rows // max(count, 1))
-    for row in range(0, rows, step):
-        flat = [(tensor[row : row + step] if rows > 1 else tensor).contiguous().view(-1) for tensor in tensors]
-        for start in range(0, len(flat[0]), CHUNK):
-            yield row * count // rows + start, *(values[start : start + CHUNK].double() for values in flat)
-
-
 def _not_finite(name: str, actual: Tensor, expected: Tensor, tolerance: Tolerance) -> Measure:
     count, at, value, right = 0, 0, 0.0, 0.0
-    for start, found, wanted in _chunks(actual, expected):
+    for start, found, wanted in chunks_of(actual, expected):
         bad = ~(found - wanted).isfinite() & ~_same_extreme(found, wanted)
         if not count and bad.any():
             index = int(bad.nonzero()[0])

@@ -19,8 +19,9 @@ from runner.worker import compat
 from runner.worker.compat import without_dispatch_modes
 from runner.worker.modes import Run, name_of, unchanged
 from runner.worker.verify.asked import Asked
-from runner.worker.verify.compare import WIDEST, size_of
+from runner.worker.verify.compare import WIDEST
 from runner.worker.verify.outliers import MASK
+from runner.worker.verify.sizes import size_of
 
 POOLS = [f"{kind}max_pool{n}d{more}" for kind in ("", "adaptive_") for n in (1, 2, 3) for more in ("", "_with_indices")]
 # A flip in these changes a value or an index, so they matter without gradients too.

@@ -12,23 +12,14 @@ from runner.core.trusted import trusted
 from runner.worker.dtypes import Precision
 from runner.worker.models.model import Model
 from runner.worker.verify.asked import coarsest
-from runner.worker.verify.compare import (
-    WIDEST,
-    Comparison,
-    Measure,
-    Size,
-    Tolerance,
-    compare,
-    measure_each,
-    sizes_of,
-    worst,
-)
+from runner.worker.verify.compare import WIDEST, Comparison, Measure, Tolerance, compare, measure_each, worst
 from runner.worker.verify.exact import same_values
 from runner.worker.verify.op_limits import measure_exactly
 from runner.worker.verify.outliers import MASK
 from runner.worker.verify.passes import BUFFER, Pass, PassOptions
 from runner.worker.verify.reference import in_float64, reference
 from runner.worker.verify.rounding import Rounding
+from runner.worker.verify.sizes import Size, sizes_of
 
 GRADIENT = "gradient of "
 ZERO = 1e-9  # a float64 gradient this far below the others is zero in exact arithmetic

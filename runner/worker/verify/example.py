@@ -16,7 +16,7 @@ from runner.accelerators.arithmetic import Arithmetic
 from runner.core.trusted import trusted
 from runner.core.watching import SESSION, in_any_python
 from runner.worker import compat
-from runner.worker.verify.op_call import tensors_among
+from runner.worker.verify.op_arguments import tensors_among
 from runner.worker.verify.op_check import Check, Sample
 from runner.worker.verify.op_record import Record, arguments_of, drawn, info_for, record_of, split, with_saved
 from runner.worker.verify.switches import set_switch, switches

@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 from runner.core.contract import Context, Values
 from runner.core.trusted import trusted
 from runner.worker.models.model import Model
-from runner.worker.verify.compare import size_of
 from runner.worker.verify.passes import Pass, directions, projection
+from runner.worker.verify.sizes import size_of
 
 MAX_NAMED = 5
 

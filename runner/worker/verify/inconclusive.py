@@ -12,12 +12,13 @@ from runner.core.trusted import trusted
 from runner.worker.backends import Backend
 from runner.worker.models.model import Model
 from runner.worker.models.quantised import has_packed_weights, is_quantised
-from runner.worker.verify.compare import Comparison, Measure, size_of, worst
+from runner.worker.verify.compare import Comparison, Measure, worst
 from runner.worker.verify.decisions import INPUT_OF
 from runner.worker.verify.end_to_end import GRADIENT
 from runner.worker.verify.exact import as_real, same_bits, same_tensors
 from runner.worker.verify.lost_digits import where_digits_are_lost
 from runner.worker.verify.passes import Pass, PassOptions, one_pass
+from runner.worker.verify.sizes import size_of
 from runner.worker.verify.watched import Watcher
 
 

@@ -11,7 +11,7 @@ from runner.worker.backends import Backend
 from runner.worker.models.graphs import is_scripted
 from runner.worker.models.model import Model
 from runner.worker.models.quantised import has_packed_weights, is_quantised
-from runner.worker.verify.compare import Comparison, Tolerance, measure, size_of
+from runner.worker.verify.compare import Comparison, Tolerance, measure
 from runner.worker.verify.end_to_end import Limits, judge, other_mode
 from runner.worker.verify.excuses import report_excused
 from runner.worker.verify.inconclusive import doubt_in, gap_in, headline_of, require_digits, require_telling
@@ -21,6 +21,7 @@ from runner.worker.verify.other_mode import in_other_mode
 from runner.worker.verify.pass_blame import blame_pass
 from runner.worker.verify.passes import Pass, PassOptions, require_autocast, require_supported
 from runner.worker.verify.reference import gradient_check
+from runner.worker.verify.sizes import size_of
 from runner.worker.verify.watched import Watcher, run_watched, with_decisions
 
 MAX_NAMED = 5

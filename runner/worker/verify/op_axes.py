@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runner.worker.verify.linalg import CONDITIONS
-from runner.worker.verify.op_call import tensors_among
+from runner.worker.verify.op_arguments import tensors_among
 from runner.worker.verify.op_info import OpInfo
 from runner.worker.verify.op_reference import Kind
 

@@ -20,15 +20,8 @@ from runner.worker.verify.compare import Excused, Measure, defect
 from runner.worker.verify.definitions import NoReference
 from runner.worker.verify.excuses import Excuse, apply_excuses
 from runner.worker.verify.linalg import CONDITIONS
-from runner.worker.verify.op_call import (
-    Excuses,
-    Mismatch,
-    OpCall,
-    is_sparse,
-    map_arguments,
-    named_results,
-    tensors_among,
-)
+from runner.worker.verify.op_arguments import is_sparse, map_arguments, named_results, tensors_among
+from runner.worker.verify.op_call import Excuses, Mismatch, OpCall
 from runner.worker.verify.op_checksum import suspects
 from runner.worker.verify.op_excuses import of_the_inputs
 from runner.worker.verify.op_info import OpInfo

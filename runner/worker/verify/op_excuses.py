@@ -14,8 +14,9 @@ from runner.core.excuses import Cause, WhyNot
 from runner.worker.verify.definitions import NoReference
 from runner.worker.verify.exact import differing
 from runner.worker.verify.excuses import Excuse
+from runner.worker.verify.op_arguments import WRITE_ONLY, tensors_among
 from runner.worker.verify.op_axes import EVERY, Axes, splits_of
-from runner.worker.verify.op_call import WRITE_ONLY, Mismatch, tensors_among
+from runner.worker.verify.op_call import Mismatch
 from runner.worker.verify.op_limits import ALGORITHM, FLOAT32, MARGIN
 from runner.worker.verify.op_reference import Kind, finite
 from runner.worker.verify.outliers import GAP

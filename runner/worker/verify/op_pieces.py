@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.worker.verify.op_arguments import tensors_among
 from runner.worker.verify.op_axes import EVERY, Axes, Split, splits_of
-from runner.worker.verify.op_call import Stored, tensors_among
+from runner.worker.verify.op_call import Stored
 from runner.worker.verify.op_info import OpInfo
 from runner.worker.verify.op_reference import Kind, Results
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from runner.core.trusted import trusted
 from runner.worker import compat
 from runner.worker.verify.definitions import NoReference
-from runner.worker.verify.op_call import tensors_among
+from runner.worker.verify.op_arguments import tensors_among
 from runner.worker.verify.op_check import fill
 from runner.worker.verify.op_info import OpInfo, Role, info_of
 from runner.worker.verify.rough_numbers import rough_bound, rounded, with_rough_numbers

@@ -19,7 +19,8 @@ from runner.core.trusted import is_trusted
 from runner.worker import compat
 from runner.worker.verify.blame import Verdict, blame
 from runner.worker.verify.compare import Excused, Measure, within, worst
-from runner.worker.verify.op_call import Excuses, described, tensors_among
+from runner.worker.verify.op_arguments import described, tensors_among
+from runner.worker.verify.op_call import Excuses
 from runner.worker.verify.op_check import Check
 from runner.worker.verify.op_info import OpInfo, Role, info_of
 from runner.worker.verify.op_source import Source, Sources

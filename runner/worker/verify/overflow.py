@@ -11,9 +11,10 @@ from torch import Tensor
 from runner.worker.backends import Backend
 from runner.worker.models.model import Model
 from runner.worker.modes import Ops
-from runner.worker.verify.compare import Comparison, size_of
+from runner.worker.verify.compare import Comparison
 from runner.worker.verify.passes import PassOptions, run_on
 from runner.worker.verify.reference import in_float64
+from runner.worker.verify.sizes import size_of
 
 FP16_MAX = 65504
 MASK = 1e30  # values beyond this stand for infinity

@@ -23,11 +23,11 @@ from runner.worker.models.lending import is_large
 from runner.worker.models.model import Model
 from runner.worker.models.outputs import split_outputs
 from runner.worker.models.quantised import can_be_cast, has_packed_weights
-from runner.worker.verify.compare import Size
 from runner.worker.verify.decisions import Decisions, Strayed
 from runner.worker.verify.exact import same_bits
 from runner.worker.verify.heap import trim_heap
 from runner.worker.verify.lazy import Deferred
+from runner.worker.verify.sizes import Size
 
 LOSS_SCALES = (2.0**10, 2.0**5, 1.0, 2.0**-5, 2.0**-10)  # for fp16: lowered while gradients overflow
 FOLLOW_WITHIN = 10  # times the precision's limit

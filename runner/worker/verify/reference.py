@@ -13,13 +13,13 @@ from runner.worker.models.model import Model
 from runner.worker.modes import Run, unchanged
 from runner.worker.verify import progress
 from runner.worker.verify.asked import Asked
-from runner.worker.verify.compare import Size, sizes_of
 from runner.worker.verify.decisions import Strayed
 from runner.worker.verify.delivery import Delivery, Receiver
 from runner.worker.verify.gradcheck import GradientCheck
 from runner.worker.verify.lazy import Deferred, Lazy
 from runner.worker.verify.passes import Pass, PassOptions, buffers_of, changed_buffers, forward_and_backward, trainable
 from runner.worker.verify.rounding import Rounding
+from runner.worker.verify.sizes import Size, sizes_of
 from runner.worker.verify.wide import converted, exact_ops, float64, widened, with_wide_copy
 
 

@@ -18,9 +18,9 @@ from runner.worker import compat
 from runner.worker.compat import tree_map_only
 from runner.worker.models.quantised import activation_quantisation
 from runner.worker.modes import Run
-from runner.worker.verify.compare import CHUNK
 from runner.worker.verify.lazy import Lazy, Widened
 from runner.worker.verify.passes import PassOptions
+from runner.worker.verify.sizes import CHUNK
 
 ATEN = torch.ops.aten
 FP32_BITS = 22  # two fewer than it has, for the roundings inside a long sum

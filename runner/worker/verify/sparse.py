@@ -14,8 +14,9 @@ from torch import Tensor
 
 from runner.core.excuses import Cause
 from runner.worker.verify.definitions import NoReference
+from runner.worker.verify.op_arguments import MOST_DENSE, is_sparse, map_arguments, tensors_among
 from runner.worker.verify.op_axes import EVERY, PRODUCTS, Axes, Split, splits_of
-from runner.worker.verify.op_call import MOST_DENSE, Stored, is_sparse, map_arguments, tensors_among
+from runner.worker.verify.op_call import Stored
 from runner.worker.verify.op_info import STEPPED, OpInfo
 from runner.worker.verify.op_limits import TRUNCATION
 from runner.worker.verify.op_pieces import WHOLE, Piece

@@ -14,7 +14,7 @@ from runner.worker import compat
 from runner.worker.verify.compare import worst
 from runner.worker.verify.definitions import NoReference
 from runner.worker.verify.exact import position
-from runner.worker.verify.op_call import described, map_arguments, named_results, tensors_among
+from runner.worker.verify.op_arguments import described, map_arguments, named_results, tensors_among
 from runner.worker.verify.op_check import Check, Place, Sample
 from runner.worker.verify.op_info import ADDING, FUSED_LAYERS, OpInfo, Role
 from runner.worker.verify.op_record import record_of

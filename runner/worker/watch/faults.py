@@ -18,7 +18,7 @@ from runner.worker.verify.blame import Verdict, blame
 from runner.worker.verify.compare import worst
 from runner.worker.verify.definitions import NoReference
 from runner.worker.verify.excuses import Excuse
-from runner.worker.verify.op_call import described, tensors_among
+from runner.worker.verify.op_arguments import described, tensors_among
 from runner.worker.verify.op_check import Check
 from runner.worker.verify.op_source import Source
 from runner.worker.verify.ops import MAX_FAULTS, OpFault

@@ -17,7 +17,7 @@ import torch
 from torch import _C, Tensor, _ops
 
 from runner.worker import compat
-from runner.worker.verify.op_call import tensors_among
+from runner.worker.verify.op_arguments import tensors_among
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # given an op and its arguments, it runs the op
 Around = Callable[[Any, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]  # the same, by the function given

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from runner.worker import compat
-from runner.worker.verify.op_call import WRITE_ONLY, tensors_among
+from runner.worker.verify.op_arguments import WRITE_ONLY, tensors_among
 from runner.worker.verify.op_info import OpInfo
 from runner.worker.verify.op_source import Source
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from runner.accelerators.arithmetic import IEEE, Arithmetic
-from runner.worker.verify.op_call import tensors_among
+from runner.worker.verify.op_arguments import tensors_among
 from runner.worker.verify.op_info import OpInfo
 from runner.worker.verify.op_reference import Kind
 from runner.worker.verify.switches import switch

@@ -19,7 +19,8 @@ from runner.worker.verify.definitions import NoReference
 from runner.worker.verify.exact import as_real
 from runner.worker.verify.example import Example, load
 from runner.worker.verify.linalg import CONDITIONS
-from runner.worker.verify.op_call import OpCall, described, is_sparse, named_results, tensors_among
+from runner.worker.verify.op_arguments import described, is_sparse, named_results, tensors_among
+from runner.worker.verify.op_call import OpCall
 from runner.worker.verify.op_record import Record, drawn, info_for, split, tensor_records
 from runner.worker.verify.switches import VARIABLES
 from runner.worker.watch import shrink

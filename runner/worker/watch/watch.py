@@ -13,7 +13,7 @@ from torch import Tensor
 from runner.core.excuses import Cause, WhyNot
 from runner.core.watching import Settings
 from runner.worker import compat
-from runner.worker.verify.op_call import tensors_among
+from runner.worker.verify.op_arguments import tensors_among
 from runner.worker.verify.op_info import COPYING, WITHOUT_VALUE, OpInfo, Role, info_of
 from runner.worker.verify.op_source import Sources
 from runner.worker.verify.ops import signature

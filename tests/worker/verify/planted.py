@@ -8,7 +8,7 @@ import torch
 
 from runner.worker import compat
 from runner.worker.modes import Ops
-from runner.worker.verify.op_call import named_results
+from runner.worker.verify.op_arguments import named_results
 from runner.worker.verify.op_info import info_of
 from runner.worker.verify.ops import OpChecker
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from runner import Failure
-from runner.worker.verify.compare import CHUNK, compare, measure, measure_each, size_of
+from runner.worker.verify.compare import compare, measure, measure_each
 from runner.worker.verify.exact import same_bits
+from runner.worker.verify.sizes import CHUNK, size_of
 
 INF, NAN = math.inf, math.nan
 

@@ -12,7 +12,7 @@ from runner.testing import faulty, run_check
 from runner.worker.backends.cpu import Cpu
 from runner.worker.dtypes import PRECISIONS
 from runner.worker.models import lending, loading
-from runner.worker.verify import compare, lazy
+from runner.worker.verify import compare, lazy, sizes
 from runner.worker.verify.passes import PassOptions
 from runner.worker.verify.reference import in_float64, reference
 from tests.worker.models import zoo
@@ -74,7 +74,7 @@ def loaded():
 def everything_is_large(monkeypatch):
     for module, name, value in [(lending, "LARGE", 64), (lending, "LARGE_MODEL", 1), (lazy, "PIECE", 64)]:
         monkeypatch.setattr(module, name, value)
-    monkeypatch.setattr(compare, "ROWS", 1000)
+    monkeypatch.setattr(sizes, "ROWS", 1000)
     loading._kept.clear()
     yield
     loading._kept.clear()

@@ -9,7 +9,8 @@ from torch import linalg
 from runner.accelerators.arithmetic import IEEE
 from runner.core.excuses import Cause
 from runner.worker.verify import op_pieces
-from runner.worker.verify.op_call import OpCall, named_results
+from runner.worker.verify.op_arguments import named_results
+from runner.worker.verify.op_call import OpCall
 from runner.worker.verify.op_info import info_of
 from tests.worker.verify.planted import checked, in_the_kernel, spoiling, wrong_ops
 

@@ -9,7 +9,7 @@ from runner.core.excuses import Cause
 from runner.testing import faulty
 from runner.worker.modes import Ops
 from runner.worker.verify import op_pieces
-from runner.worker.verify.op_call import named_results
+from runner.worker.verify.op_arguments import named_results
 from runner.worker.verify.op_check import Check, Sample
 from runner.worker.verify.op_info import info_of
 from runner.worker.verify.op_pieces import Pieces

@@ -14,12 +14,13 @@ from runner.worker.checks.compile.ledger import NotTried, Verdict
 from runner.worker.checks.compile.settings import Settings
 from runner.worker.dtypes import dtype_name
 from runner.worker.models.model import Model
-from runner.worker.verify.compare import Comparison, Tolerance, defect, size_of
+from runner.worker.verify.compare import Comparison, Tolerance, defect
 from runner.worker.verify.decisions import Decisions
 from runner.worker.verify.end_to_end import Limits, judge
 from runner.worker.verify.inconclusive import doubt_in, headline_of
 from runner.worker.verify.model import judge_on
 from runner.worker.verify.passes import Pass, PassOptions, require_autocast
+from runner.worker.verify.sizes import size_of
 from runner.worker.verify.watched import run_watched, with_decisions
 
 

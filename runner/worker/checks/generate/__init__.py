@@ -15,11 +15,12 @@ from runner.worker.models import Model
 from runner.worker.models.pretrained_inputs import is_causal, is_transformers, pad_token
 from runner.worker.models.prompts import context_of, padded
 from runner.worker.verify import progress
-from runner.worker.verify.compare import Comparison, Measure, size_of
+from runner.worker.verify.compare import Comparison, Measure
 from runner.worker.verify.end_to_end import Limits
 from runner.worker.verify.inconclusive import gap_in, headline_of, require_digits
 from runner.worker.verify.model import MAX_NAMED, Scrutiny, wrong_ops
 from runner.worker.verify.passes import Pass, PassOptions, one_pass, require_supported
+from runner.worker.verify.sizes import size_of
 from runner.worker.verify.watched import Watcher, same_outputs
 
 NEW_TOKENS = 16

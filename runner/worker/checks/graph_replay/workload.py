@@ -11,11 +11,12 @@ from runner.worker.backends import Backend
 from runner.worker.checks.graph_replay.probes import PROBE, probing
 from runner.worker.models.inputs import Arguments
 from runner.worker.models.model import Model
-from runner.worker.verify.compare import Comparison, compare, measure, size_of
+from runner.worker.verify.compare import Comparison, compare, measure
 from runner.worker.verify.end_to_end import GRADIENT, Limits
 from runner.worker.verify.inconclusive import doubt_in, require_digits
 from runner.worker.verify.model import judge_on
 from runner.worker.verify.passes import Pass, PassOptions, directions, projection
+from runner.worker.verify.sizes import size_of
 
 NOISE = "random numbers"
 UPDATED = "updated "

@@ -13,9 +13,9 @@ from runner.worker.dtypes import PRECISIONS
 from runner.worker.models.builtin import Transformer
 from runner.worker.models.inputs import Arguments
 from runner.worker.models.model import Model
-from runner.worker.verify.compare import size_of
 from runner.worker.verify.passes import PassOptions
 from runner.worker.verify.reference import reference
+from runner.worker.verify.sizes import size_of
 
 BATCH_SIZE = 8
 START, LETTERS, WORD_LENGTH = 0, 26, 8
