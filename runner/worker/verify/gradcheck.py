@@ -205,7 +205,8 @@ def _telling_weights(changes: Tensor, generator: torch.Generator) -> Tensor:
 
 def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
     count = tensor.numel()
-    pool = torch.randn(min(count, POOL), generator=generator, dtype=tensor.dtype)
+    narrow = torch.complex64 if tensor.is_complex() else torch.float32  # many times faster to draw than float64
+    pool = torch.randn(min(count, POOL), generator=generator, dtype=narrow).to(tensor.dtype)
     return (pool.repeat(count // POOL + 1)[:count] if count > POOL else pool).view(tensor.shape)
 
 

@@ -39,7 +39,7 @@ def measure_op(reference: OpReference, name: str, actual: Tensor, left_out: Tens
         return within("exact", 0, 0)  # no result could be nearer
     rounded = _Rounded(reference, actual, expected, left_out)
     measure = rounded.defect or _judged(reference, name, rounded)
-    if measure.ok and reference.single:
+    if measure.ok and measure.error and reference.single:  # with no error at all, no outlier can hide one
         for _ in rounded.ever_fewer_outliers():
             if not (rest := _judged(reference, name, rounded, steepest=STEEP)).ok:
                 return replace(rest, where=f"{WITHOUT_OUTLIERS}, {rest.where}")
