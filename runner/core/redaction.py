@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
 from enum import Enum
 from itertools import pairwise
@@ -72,8 +71,12 @@ class Redactor:
             self.learn_urls(word)
             if match := ASSIGNMENT.fullmatch(word.removeprefix("--set=").lstrip("-")):
                 self.learn(match[1], match[2])
-            with suppress(ValueError):  # a quote is never closed
-                if " " in word and len(inner := shlex.split(word)) > 1:
+            if " " in word:
+                try:
+                    inner = shlex.split(word)
+                except ValueError:  # a quote is never closed
+                    inner = [part.strip("'\"") for part in word.split()]
+                if len(inner) > 1:
                     self.learn_words(inner)
 
     def __call__(self, record: Record) -> Record:

@@ -27,7 +27,9 @@ faults:
     - {call: 'layer_norm\(\[2, 33, 65\]', result: 'gradient of operand [12]', error: {bf16: 0.03, fp16: 0.004}}
     - {call: &layer-norm aten\.native_layer_norm_backward$, result: &sums 'output [12]', terms: [32, 256], error: {bf16: 0.1, fp16: 0.015}}
     - {call: *layer-norm, result: *sums, terms: [257, 1024], error: {bf16: 0.6, fp16: 0.08}}
-    - {call: *layer-norm, result: *sums, terms: [1025, .inf], error: {bf16: 1, fp16: 1}}
+    - {call: *layer-norm, result: *sums, terms: [1025, 2048], error: {bf16: 0.9, fp16: 0.15}}
+    - {call: *layer-norm, result: *sums, terms: [2049, 4096], error: {bf16: 0.95, fp16: 0.55}}
+    - {call: *layer-norm, result: *sums, terms: [4097, .inf], error: {bf16: 1, fp16: 1}}
 
 - name: cpu-batch-norm-count
   explanation: >-
@@ -79,7 +81,8 @@ faults:
   symptoms:
     - {call: 'adaptive_avg_pool3d\(\[1, 2, 32, 16, 16\]', result: output, error: {bf16: 0.9, fp16: 0.03}}
     - {call: &pool aten\._adaptive_avg_pool3d$, result: output, terms: [32, 256], error: {bf16: 0.1, fp16: 0.015}}
-    - {call: *pool, result: output, terms: [257, 4096], error: {bf16: 1, fp16: 0.5}}
+    - {call: *pool, result: output, terms: [257, 2048], error: {bf16: 0.9, fp16: 0.15}}
+    - {call: *pool, result: output, terms: [2049, 4096], error: {bf16: 0.95, fp16: 0.55}}
     - {call: *pool, result: output, terms: [4097, .inf], error: {bf16: 1, fp16: 1}}
 
 - name: conv-batch-sum

@@ -24,6 +24,7 @@ CODES = {
 }
 RUNTIME = re.compile(r"(?:CUDA|HIP) error: (.*)")
 LEVEL_ZERO = re.compile(r".*\(UR_RESULT_ERROR_DEVICE_LOST\)")  # Intel's runtime, which torch gives no code
+LIBRARY = re.compile(r"(CUDA|HIP|cuDNN|cuBLAS|MIOpen|rocBLAS|Triton|NCCL|XPU|MPS)\b.{,20}\berror\b", re.IGNORECASE)
 MAX_CAUSES = 8
 
 
@@ -40,7 +41,7 @@ def trouble_of(error: BaseException) -> Trouble:
 def is_the_runtimes(error: BaseException) -> bool:
     """Whether the device's runtime or one of its libraries raised it, whatever its code."""
     accelerator_error = getattr(sys.modules.get("torch"), "AcceleratorError", ())
-    return isinstance(error, accelerator_error) or bool(RUNTIME.match(str(error)) or LEVEL_ZERO.match(str(error)))
+    return isinstance(error, accelerator_error) or bool(LIBRARY.match(str(error)) or LEVEL_ZERO.match(str(error)))
 
 
 def _own(error: BaseException) -> Trouble | None:

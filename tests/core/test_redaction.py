@@ -177,3 +177,9 @@ def test_no_part_of_a_secret_survives_any_quoting_or_cut(seed, tmp_path):
     (cleaned,) = redact([f"before {chance.choice(cuts)()} after"])
     assert cleaned.startswith("before ") and cleaned.endswith(" after")
     assert not [start for start in range(len(secret) - 4) if secret[start : start + 5] in cleaned]
+
+
+def test_a_secret_after_a_quote_that_is_never_closed_is_learnt():
+    redact = Redactor()
+    redact.learn_words(["python job.py --hf_token 'Zq8vLm3XpT7w"])
+    assert "Zq8vLm3XpT7w" not in redact("cannot start python job.py --hf_token 'Zq8vLm3XpT7w")

@@ -85,3 +85,11 @@ def test_a_site_checks_the_calls_of_its_own_job(project):
     assert 'status="CRITICAL cuda:0 wrong aten.softplus"' in (project.folder / "job.prom").read_text()
     finished = health(project, "{targets: [cuda], checks: [{check: kernels, workload: calls.json}]}", **wrong)
     assert finished.code == 2 and "softplus" in finished.stdout
+
+
+@pytest.mark.slow
+def test_a_target_that_the_suite_makes_optional_is_not_missing(project):
+    optional = "{check: forward, name: gpu, model: mlp, targets: [cuda], when: {available: cuda}}"
+    project.write("suite.yaml", f"checks: [{{check: forward, model: mlp, targets: [cpu]}}, {optional}]")
+    done = project.command("health", "suite.yaml", "--lock", "lock", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert done.stdout.startswith("OK")

@@ -52,6 +52,9 @@ class HealthSupervisor(Supervisor):
         super()._finish()
         for name, target in self._pool.opened():
             case = replace(next((case for case in self._plan.cases if case.target), self._plan.cases[0]), target=name)
+            its_cases = [each for each in self._plan.cases if each.target == name]
+            if its_cases and not target.device and all("available" in each.entry.when for each in its_cases):
+                continue  # the suite has made it optional
             if not target.usable and target.reply.trouble != Trouble.INTERRUPTED:
                 for result in self._target_failure(case, target):
                     self._record(case, replace(result, hint=""))

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import IO
 
+from runner.core.redaction import Redactor
 from runner.core.watching import DECLINED, SESSION, cipher, in_any_python
 from runner.engine.watch.findings import Fault
 from runner.report.outputs import why, write_new
@@ -24,6 +25,7 @@ class Reproducers:
     def __init__(self, key: str) -> None:
         """`key` decrypts what a process of the job has saved about itself."""
         self._key = key
+        self.redact = Redactor()
         self._alike: dict[tuple[str, ...], list[Fault]] = {}  # the faults that one script serves
         self._waiting: list[list[Fault]] = []
         self._postponed: list[list[Fault]] = []
@@ -95,6 +97,9 @@ class Reproducers:
             else:
                 self._postponed.append(faults)
             return ""
+        # Its docstring quotes the environment, where a secret of the job's command line may stand too.
+        docstring, end, code = text.partition('"""\n')
+        text = self.redact(docstring) + end + code
         stem = re.sub(r"\W+", "", faults[0].op.removeprefix("aten.")).strip("_")
         try:
             path = write_new(f"{FOLDER}/repro-{stem}.py", text.encode())

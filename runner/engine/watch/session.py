@@ -50,6 +50,7 @@ class Session:
 
     def start(self, command: Sequence[str], folder: str | None = None) -> None:
         """Raises OSError if it cannot be started."""
+        self._reproducers.redact.learn_words(command)
         (self._folder / SETTINGS).write_text(json.dumps(asdict(self._settings)))
         path = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
         ours = {"PYTHONPATH": path, SESSION: str(self._folder), KEY: self._key}

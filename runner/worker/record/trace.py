@@ -20,16 +20,19 @@ from runner.worker.models import Model
 from runner.worker.models.inputs import Arguments
 from runner.worker.models.outputs import select_outputs, split_outputs
 from runner.worker.modes import Run
-from runner.worker.record.outliers import cutoffs_of
-from runner.worker.record.sketch import checksum_of, sketch_of, weights
+from runner.worker.record.sketch import HUGE, checksum_of, sketch_of, weights
 from runner.worker.verify.end_to_end import GRADIENT
+from runner.worker.verify.exact import as_real
+from runner.worker.verify.lazy import Lazy
 from runner.worker.verify.passes import PassOptions, directions
 from runner.worker.verify.reference import in_float64
 from runner.worker.verify.rounding import Rounding
+from runner.worker.verify.sizes import sizes_of
 
 SECTIONS = ("outputs", "gradients", "modules", "backward", "weights", "integers", "inliers")
 JUDGED = {"outputs": "", "gradients": GRADIENT}  # the sections that can fail a case, and how their tensors' names start
 UNDER = " under "  # between a tensor's name and a cutoff, in the names of `inliers`
+DROWNED = 10  # elements hardly show in a sketch that has this many times their norm
 MAX_CALLS = 4  # of one module
 CACHE = "past_key_values"  # a tuple of tensors in transformers 4, and an object since
 
@@ -111,6 +114,18 @@ def _note_in_full(
             return
         for cutoff in cutoffs_of(tensor) if cutoffs is None else cutoffs.get(name, []):
             trace["inliers"][f"{name}{UNDER}{cutoff:.3g}"] = Sketch(shape, sketch_of(tensor, under=cutoff))
+
+
+def cutoffs_of(tensor: Tensor) -> list[float]:
+    """The sizes under which its elements need a sketch of their own, as outliers make up nearly all of the last one."""
+    # An infinite mask is in the sketch too, so it counts as an outlier.
+    visible, *smaller = sizes_of(tensor if isinstance(tensor, Lazy) else as_real(tensor).clamp(-HUGE, HUGE))
+    cutoffs = []
+    for size in smaller:
+        if DROWNED * size.norm < visible.norm:
+            cutoffs.append(float(f"{2 * size.below:.3g}"))  # as a record writes it; elements fade out from half of it
+            visible = size
+    return cutoffs
 
 
 def _note(section: dict[str, Sketch], name: str, tensor: Tensor) -> None:

@@ -21,6 +21,7 @@ from runner.worker.modes import Run, name_of, unchanged
 from runner.worker.verify.asked import Asked
 from runner.worker.verify.compare import WIDEST
 from runner.worker.verify.outliers import MASK
+from runner.worker.verify.signs import VECTORS, vectors_of, with_signs_of
 from runner.worker.verify.sizes import size_of
 
 POOLS = [f"{kind}max_pool{n}d{more}" for kind in ("", "adaptive_") for n in (1, 2, 3) for more in ("", "_with_indices")]
@@ -59,7 +60,7 @@ class Decisions:
         self.of_ops = of_ops  # they are recorded and followed at each op, and not at each call in Python
         self._slack = slack  # as a share of a tensor's largest value
         self.asked = Asked()  # a model may turn autocast on only where it finds an accelerator
-        self._names = STEPPED | SLOPES if of_ops else KINKED if gradients else STEPPED
+        self._names = STEPPED | SLOPES if of_ops else (KINKED if gradients else STEPPED) | VECTORS.keys()
         self._seen: dict[Key, list[list[Tensor]]] = defaultdict(list)
         self._noting: frozenset[str] = frozenset()
 
@@ -88,6 +89,9 @@ class Decisions:
         if key[0] in PICKING and isinstance(indices, Tensor) and indices.dtype is torch.int64:
             with trusted():
                 seen.append(indices.clone())
+        if key[0] in VECTORS:
+            with trusted():
+                seen = [vectors_of(key[0], result).detach().clone()]
         self._seen[key].append(seen)
         return result
 
@@ -117,7 +121,9 @@ class Decisions:
         name = name_of(function)
         if name in ("to", "to_copy") and any(_is_whole(value) for value in (*args[1:], kwargs.get("dtype"))):
             name = "long"
-        shapes = tuple(arg.shape for arg in args if _is_float(arg)) if name in self._names else ()
+        if name not in self._names:
+            return None
+        shapes = tuple(arg.shape for arg in args if (isinstance(arg, Tensor) if name in VECTORS else _is_float(arg)))
         return (name, shapes) if shapes and not compat.in_functorch() else None
 
     def _follow(
@@ -130,6 +136,8 @@ class Decisions:
         label: str,
         strayed: Strayed,
     ) -> Any:
+        if name in VECTORS:
+            return with_signs_of(name, function(*args, **kwargs), theirs[0])
         if name in SLOPES:
             at = int(name != "sgn")  # after the gradient that comes in
             with without_dispatch_modes():

@@ -12,7 +12,7 @@ from runner.core.trusted import trusted
 from runner.worker.backends import Backend
 from runner.worker.models.model import Model
 from runner.worker.models.quantised import has_packed_weights, is_quantised
-from runner.worker.verify.compare import Comparison, Measure, worst
+from runner.worker.verify.compare import WIDEST, Comparison, Measure, worst
 from runner.worker.verify.decisions import INPUT_OF
 from runner.worker.verify.end_to_end import GRADIENT
 from runner.worker.verify.exact import as_real, same_bits, same_tensors
@@ -63,14 +63,16 @@ def require_digits(model: Model, options: PassOptions, actual: Pass, comparison:
 
     In half precision that is the price of the dtype. In float32 it is a formula that loses its digits.
     """
-    if comparison.precision != "fp32" or not (loose := _loose_in(comparison, actual)):
+    loose = [measure for measure in _loose_in(comparison, actual) if max(measure.l2, measure.peak) > WIDEST]
+    if comparison.precision != "fp32" or not loose:
         return
     if has_packed_weights(model.held) or any(map(is_quantised, model.held.parameters())):
         return
     if not (place := where_digits_are_lost(model, options, actual)):
         raise Skip(f"inconclusive: {doubt_in(comparison, actual)}")
+    name, error = loose[0].name, max(loose[0].l2, loose[0].peak)
     raise Skip(
-        f"inconclusive: {loose[0].name} is {loose[0].error:.2g} off, as float32 loses the digits in {place}\n"
+        f"inconclusive: {name} is {error:.2g} off, as float32 loses the digits in {place}\n"
         "rewrite that so that no close numbers are subtracted, or do it in float64"
     )
 

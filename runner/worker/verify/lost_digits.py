@@ -68,4 +68,9 @@ class _Search:
 
 def _is_plain_float(tensor: Tensor) -> bool:
     dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    return dense and tensor.is_floating_point() and tensor.numel() > 0 and not compat.is_transformed(tensor)
+    return (
+        dense
+        and (tensor.is_floating_point() or tensor.is_complex())
+        and tensor.numel() > 0
+        and not compat.is_transformed(tensor)
+    )

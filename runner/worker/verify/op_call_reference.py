@@ -22,7 +22,7 @@ from runner.worker.verify.op_info import (
     PROPORTIONAL,
     SATURATING,
 )
-from runner.worker.verify.op_reference import Kind, OpReference, Results
+from runner.worker.verify.op_reference import Kind, OpReference, Results, error_of_squaring
 
 if TYPE_CHECKING:
     from runner.worker.verify.op_call import OpCall
@@ -49,6 +49,7 @@ class CallReference(OpReference):
         self.accumulates |= bool(call.stored) and (kind is Kind.SUMMING or info.name in ADDING)
         self.chained = info.name in FUSED_LAYERS
         self.normalises = info.name.endswith(("layer_norm", "group_norm", "batch_norm", "batch_norm_legit"))
+        self.in_steps = "loss" in info.name or "entropy" in info.name
         self.proportional = info.name in PROPORTIONAL
         self.absolute, self.absolute_roundings = ABSOLUTE.get(info.name, 0), ABSOLUTE_ROUNDINGS.get(info.name, 0)
         eps = torch.finfo(call.dtype).eps
@@ -57,6 +58,8 @@ class CallReference(OpReference):
             self.inner_roundoff = eps / 2
         self.rounds_once = not (self.chained or self.accumulates or info.name in ADDING or "backward" in info.name)
         self.approximation = max(self.approximation, arithmetic.error_of(info.name))
+        if info.name == "linalg_matrix_exp":
+            self.approximation += error_of_squaring(operands[0])
 
     def run(self) -> Results:
         info, args, kwargs = self._call.info, self._args, self._kwargs

@@ -25,6 +25,9 @@ Marks = Callable[[Tensor], Tensor]  # given an input, it is true for the element
 
 SQUARABLE = 1e15  # beyond this, or under its reciprocal, float32 cannot hold a long sum of squares
 SQUARING = re.compile("norm|var|std|dist|adam|adagrad")  # the names of the ops that square their inputs
+# These ops have a rule for NaN and infinity that every device keeps, so such an input excuses nothing.
+WITH_A_RULE = re.compile(r"nan.*|is(nan|finite|\w*inf)|fm(ax|in)|eq|ne|[lg][te]|logical.*|any|all|count_.*|_amp.*")
+ORDERING = re.compile("max|min|sort|topk|relu|threshold")  # of the ops that only move values, these have no such rule
 PROBES = (math.nan, 1e30, -1e30, 0.25)  # put in the place of an input, to see which results depend on it
 HUGE_LOGIT = 2.0**20  # float32 holds a larger one no better than to a tenth, which is then an exponent
 OUTLIER = 32  # times the median of its image: a value whose rounding error shows in its neighbours
@@ -32,13 +35,21 @@ OUTLIER = 32  # times the median of its image: a value whose rounding error show
 
 def of_the_inputs(mismatch: Mismatch) -> Iterator[Excuse]:
     found, expected = mismatch.found, mismatch.expected
-    if explained := _by_nan_or_infinity(mismatch):
-        yield explained
-    yield Excuse(WhyNot(Cause.UNDEFINED), expected.isnan() & differing(found, expected))
+    if not _has_a_rule_for_nan(mismatch):
+        if explained := _by_nan_or_infinity(mismatch):
+            yield explained
+        yield Excuse(WhyNot(Cause.UNDEFINED), expected.isnan() & differing(found, expected))
     if mismatch.call.info.kind is not Kind.EXACT and found.is_floating_point():
         yield Excuse(WhyNot(Cause.OUT_OF_RANGE), _by_overflow(mismatch))
         yield Excuse(WhyNot(Cause.ILL_CONDITIONED), mismatch.jumping() | _by_huge_logits(mismatch))
         yield Excuse(WhyNot(Cause.FAST_CONVOLUTION), _by_fast_convolution(mismatch))
+
+
+def _has_a_rule_for_nan(mismatch: Mismatch) -> bool:
+    info, dtype = mismatch.call.info, mismatch.found.dtype
+    if info.kind is Kind.EXACT:  # a copy keeps a NaN, unless it is to a dtype that cannot hold one
+        return not ORDERING.search(info.name) and dtype.is_floating_point and dtype.itemsize > 1
+    return bool(WITH_A_RULE.fullmatch(info.name))
 
 
 def _by_nan_or_infinity(mismatch: Mismatch) -> Excuse | None:

@@ -140,12 +140,17 @@ class _Rounded:
             yield
 
     def _tail_error(self, rms: float) -> Tensor:
-        """An approximation, such as GELU's, is off by some roundings of float32 of 1 or of that element's operands."""
-        scale = torch.ones((), dtype=torch.float64)
-        for operand in self._reference.operands if self._reference.kind is Kind.POINTWISE else ():
+        """An approximation, such as GELU's, is off by some roundings of float32 of 1 or of that element's operands.
+
+        A loss is worked out in steps of its own dtype, so its roundings are those.
+        """
+        reference, scale = self._reference, torch.ones((), dtype=torch.float64)
+        for operand in reference.operands if reference.kind is Kind.POINTWISE or reference.in_steps else ():
             if operand.is_floating_point() and operand.shape == self._expected.shape:
                 scale = scale.maximum(finite(operand.abs()))
-        return (FLOAT32 * ALGORITHM + self._reference.approximation) * scale.clamp_max(rms)
+        if reference.in_steps:
+            return (self.roundoff + FLOAT32 * ALGORITHM + reference.approximation) * scale
+        return (FLOAT32 * ALGORITHM + reference.approximation) * scale.clamp_max(rms)
 
     def within(self, sensitivity: Sensitivity | None) -> Measure:
         reference, expected, errors = self._reference, self._expected, self._errors

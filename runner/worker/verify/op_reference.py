@@ -70,6 +70,7 @@ class OpReference:
     chained = False  # one op, but a whole layer inside
     accumulates = False  # it adds term by term in the result's dtype
     rounds_once = False  # it computes in float32 throughout, so a steep function does not magnify a short dtype
+    in_steps = False  # torch writes it in simple ops, each of which rounds to the dtype
     normalises = False  # it divides by the spread of its input
     proportional = False  # even its smallest results are right in proportion
     absolute = absolute_roundings = 0.0  # errors that do not shrink with the result
@@ -186,6 +187,12 @@ class OpReference:
             results = self.run()
         self.nudging = False
         return results
+
+
+def error_of_squaring(matrices: Tensor) -> float:
+    """The relative error of a matrix exponential in float32. It squares once for each doubling of the matrix's norm,
+    and each squaring doubles the error so far."""
+    return torch.finfo(torch.float32).eps * float(finite(matrices.abs()).sum(-2).max()) if matrices.numel() else 0.0
 
 
 def finite(tensor: Tensor) -> Tensor:

@@ -58,10 +58,11 @@ def _is_the_models(ctx: Context, model: Model, options: PassOptions, error: Exce
         one_pass(ctx.backend, model, options, 0, forward=lambda: Ops(run), fetch_gradients=False)
         return False  # the error does not repeat
     except REFUSALS:
-        if not in_a_kernel and not ctx.backend.compiles_each_shape:  # autograd, or the model's own code, refuses
+        # Autograd refuses a kernel that has no backward, which the reference may have replaced with one that does.
+        if options.gradients and not in_a_kernel and not ctx.backend.compiles_each_shape:
             return True
     try:
         in_float64(model, options)
-    except CannotCheck:  # the CPU's kernels refuse the same arguments
+    except CannotCheck:  # the model refuses this mode on the CPU too
         return True
     return False

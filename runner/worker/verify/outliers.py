@@ -16,7 +16,8 @@ EXPONENTS = 2048  # that a float64 can have. The first stands for zero, and the 
 # A tensor has outliers if its RMS is this many times the RMS of its small elements (those under half its RMS).
 # For normally distributed values the ratio is about 3.5.
 GAP = 8
-HANDFUL = 16  # so few elements may all be small by chance, and need a gap of GAP**3
+HANDFUL = 16  # so few elements may all be small by chance, and need a wider gap
+CHANCE = 1e-6  # that they are
 MASK = 2.0**13  # a value of this size among smaller ones is taken for a mask
 MOST_GAPS = 4  # such as a mask, then a huge token, then a huge channel
 # Outliers that leave no such gap show against the median. For normal values the RMS is 1.5 medians, and the peak 8.
@@ -59,14 +60,21 @@ def without_outliers(bins: list[Bin]) -> Iterator[list[Bin]]:
 def _under_a_gap(bins: list[Bin]) -> list[Bin]:
     rms = rms_of(bins)
     small = [each for each in bins if each.rms < rms / 2]
-    if small and rms > rms_of(small) * (GAP if count_of(small) > HANDFUL else GAP**3):
+    if small and rms > rms_of(small) * _least_gap(small, bins, widest=GAP**3):
         return small
     # Outliers of many sizes leave no gap under the RMS, but one further down, between two neighbouring bins.
     for cut in range(len(bins) - 1, 0, -1):
         ratio = bins[cut].top / bins[cut - 1].top
-        if ratio > MASK or (ratio > GAP and count_of(bins[:cut]) > HANDFUL):
+        if ratio > GAP and ratio > _least_gap(bins[:cut], bins, widest=MASK):
             return bins[:cut]
     return []
+
+
+def _least_gap(small: list[Bin], bins: list[Bin], widest: float) -> float:
+    """The gap under which so many elements are unlikely to lie by chance."""
+    if (count := count_of(small)) > HANDFUL:
+        return GAP
+    return max(GAP, min((math.comb(count_of(bins), count) / CHANCE) ** (1 / count), widest))
 
 
 def count_of(bins: list[Bin]) -> int:

@@ -2,6 +2,7 @@
 
 A rounded number is a power of two, or 1.5 times one, so it tells only a value's sign and rough size. The sizes, dims
 and other integer options of a call stay as they are. They describe the call, and it would not be valid without them.
+An integer that picks a place, such as a token's id, is data, and any smaller one is as valid.
 """
 
 import math
@@ -12,6 +13,8 @@ from runner.worker import compat
 
 # Float options that stay too: they are a model's constants, or must agree with its shapes.
 CONSTANTS = re.compile(r"eps(ilon)?|beta[12]|momentum|scales(_[dhw])?|scale_factors")
+PLACES = ("index", "shifts", "start")
+WHOLE_AXIS = 2**62  # the end of a slice that names none is larger
 
 
 def rounded(value: Any, away_from_zero: bool = False) -> Any:
@@ -34,14 +37,20 @@ def rounded(value: Any, away_from_zero: bool = False) -> Any:
 def with_rough_numbers(op: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """Round the Python numbers that may have come from data, such as the factor in `x * loss.item()`."""
     types = {argument.name: str(argument.type) for argument in compat.schema_of(op).arguments}
-    rough = {
-        name: value if "int" in types[name].lower() or CONSTANTS.fullmatch(name) else rounded(value)
-        for name, value in arguments.items()
-    }
+    rough = {name: value if _is_option(name, types[name]) else rounded(value) for name, value in arguments.items()}
     if op.overloadpacket.__name__ == "arange":  # its end sets the result's length, which is a size like any other
         length = math.ceil((arguments["end"] - arguments.get("start", 0)) / arguments.get("step", 1))
         rough["end"] = type(arguments["end"])(0) + rough.get("start", 0) + length * rough.get("step", 1)
+    elif type(arguments.get("start")) is int and type(arguments.get("end")) is int:  # a slice keeps its length
+        if 0 <= arguments["start"] <= arguments["end"] < WHOLE_AXIS:
+            rough["end"] -= arguments["start"] - rough["start"]
+        else:  # it reaches the end of its axis, so its start follows from the shapes
+            rough["start"] = arguments["start"]
     return rough
+
+
+def _is_option(name: str, kind: str) -> bool:
+    return ("int" in kind.lower() and name not in PLACES) or bool(CONSTANTS.fullmatch(name))
 
 
 def rough_bound(bound: int, sizes: set[int]) -> int:

@@ -19,6 +19,7 @@ from runner.worker.compat import tree_map_only
 from runner.worker.models.quantised import activation_quantisation
 from runner.worker.modes import Run
 from runner.worker.verify.lazy import Lazy, Widened
+from runner.worker.verify.op_reference import error_of_squaring
 from runner.worker.verify.passes import PassOptions
 from runner.worker.verify.sizes import CHUNK
 
@@ -29,6 +30,8 @@ FP16_NORMAL, FP16_QUANTUM = 2.0**-14, 2.0**-24  # below the first, fp16 has only
 WORTH_PACKING = 2**12  # elements
 # These add 1 to a value near -1, so their tail is off by a rounding of float32 times their first operand.
 TAILED = {ATEN.gelu.default, ATEN.gelu_backward.default}
+# These are exact for a matrix that is off by a rounding of its largest element, however small the others are.
+SPECTRAL = {"_linalg_eigh", "_linalg_svd", "linalg_eig", "_linalg_eigvals"}
 MOVES = {ATEN.clone.default, ATEN.cat.default, ATEN._unsafe_view.default}
 
 
@@ -57,12 +60,14 @@ class Rounding:
             # It is there even where one weight is 1, and the sum needs no rounding.
             gradient, weights, axis, _ = args
             total = (gradient * weights).sum(axis, keepdim=True)
-            errors = torch.empty_like(total).uniform_(-1, 1, generator=torch.Generator().manual_seed(self._draw))
-            return self._rounded(weights * (gradient - total * (1 + self._roundoff * errors)))
+            return self._rounded(weights * (gradient - total * (1 + self._roundoff * self._noise(total))))
         if op is ATEN._euclidean_dist.default and not any(isinstance(arg, Lazy) for arg in args):
             return self._distances(*args)
         if op is ATEN.gelu.default and self._arithmetic.tanh_gelu:
             kwargs = {"approximate": "tanh"}
+        if op.overloadpacket.__name__ in SPECTRAL and type(args[0]) is Tensor and args[0].numel():
+            largest = args[0].abs().amax((-2, -1), keepdim=True)
+            args = (args[0] + 2.0**-FP32_BITS * largest * self._noise(args[0]), *args[1:])
         if op.overloadpacket.__name__ in PRODUCTS:
             args = tuple(self._operand(arg) if isinstance(arg, Tensor) else arg for arg in args)
         elif (
@@ -87,6 +92,13 @@ class Rounding:
                     total.add_(self._lost_in_adding(terms, list(range(x.dim() - len(shape)))))
         elif op in TAILED and not isinstance(args[0], Lazy):
             result.add_(args[0] * (result != 0), alpha=(-1) ** self._draw * 2.0**-FP32_BITS / 4)
+        elif op is ATEN.binary_cross_entropy_with_logits.default and result.shape == args[0].shape:
+            result.add_(self._roundoff * args[0] * self._noise(result))  # it is the logit less a term as large
+        elif op.overloadpacket.__name__.startswith("_fft_") and result.numel():
+            # Any element may be the difference of two partial sums that are as large as the largest element.
+            result.add_(2.0**-FP32_BITS / 4 * result.abs().amax(args[1], keepdim=True) * self._noise(result.real))
+        elif op is ATEN.linalg_matrix_exp.default:
+            self._approximated(result, error_of_squaring(args[0]))
         elif op is ATEN._log_softmax.default and self._exact and result.numel():
             # The CPU rounds the sum of the exponentials, which for a confident row is all of the winner's value.
             total = result.amax(args[1], keepdim=True).neg_().exp_()
@@ -158,9 +170,11 @@ class Rounding:
     def _approximated(self, tensor: Tensor, error: float) -> None:
         """An approximation may err one way throughout or differently for each value, so the draws take turns."""
         if tensor.dtype is torch.float64:
-            generator = torch.Generator().manual_seed(self._draw)
-            shares = torch.empty_like(tensor).uniform_(-1, 1, generator=generator) if self._draw % 2 else 1
-            tensor.mul_(1 + error * shares)
+            tensor.mul_(1 + error * (self._noise(tensor) if self._draw % 2 else 1))
+
+    def _noise(self, like: Tensor) -> Tensor:
+        """Values between -1 and 1, which differ from draw to draw."""
+        return torch.empty_like(like).uniform_(-1, 1, generator=torch.Generator().manual_seed(self._draw))
 
     def _lost_in_adding(self, terms: Tensor, axes: list[int]) -> Tensor:
         """The error of a sum whose every partial result is rounded."""
@@ -169,6 +183,8 @@ class Rounding:
 
     def _rounded(self, tensor: Tensor) -> Tensor:
         """In place, a piece at a time. What the precision holds exactly stays as it is."""
+        if tensor.dtype is torch.complex128 and tensor.layout is torch.strided and not tensor.is_conj():
+            self._rounded(torch.view_as_real(tensor))
         if tensor.dtype is not torch.float64 or tensor.layout is not torch.strided or not tensor.numel():
             return tensor
         pieces: Sequence[Tensor] = [tensor]

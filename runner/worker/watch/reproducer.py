@@ -290,4 +290,5 @@ def _story(example: Example, only_in_job: bool) -> str:
     if variables := [f"{name}={redact.variable(name, os.environ[name])}" for name in names]:
         rare += f" It ran with {' '.join(variables)} in the environment.".replace('"', "")
     text = f"Found by `runner watch`, with torch {torch.__version__}. {values}{rare} "
-    return textwrap.fill(text + "It exits 1 while the fault is there, and 0 once it is gone.", LINE).replace("\\", "/")
+    text += "It exits 1 while the fault is there, and 0 once it is gone."
+    return textwrap.fill(text, LINE, break_long_words=False, break_on_hyphens=False).replace("\\", "/")

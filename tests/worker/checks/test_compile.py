@@ -475,3 +475,20 @@ def test_real_faults_of_the_compiler_are_found():
         check("FullPrecisionHead", ways="autocast_fp16", options=CHEAP)
     healthy = check("FullPrecisionHead", ways="autocast_fp16", options=CHEAP | {"backward_pass_autocast": "off"})
     assert healthy["calls"] == {"autocast_fp16": 1}
+
+
+@pytest.mark.parametrize("factor", [1.5, float("nan")])
+def test_a_wrong_result_in_eager_under_autocast_is_no_reason_to_skip_that_way(miscompiles, factor):
+    with pytest.raises(Failure, match="wrong without the compiler too"):
+        check("Plain", ways=None, during=faulty("addmm", lambda result: result * factor, torch.float16))
+
+
+def test_a_suites_tolerance_excuses_no_wrong_result_at_another_shape(miscompiles):
+    shapes = []
+
+    def wrong_at_other_shapes(result):
+        shapes.append(result.shape)
+        return result if result.shape == shapes[0] else -result
+
+    with pytest.raises(Failure, match="wrong without the compiler too"):
+        check("Plain", vary=["shapes"], tolerance=1e-4, during=faulty("tanh", wrong_at_other_shapes))

@@ -14,9 +14,8 @@ from runner.report.records import path_of
 from runner.testing import run_check
 from runner.worker.models import load_model
 from runner.worker.record import Recording
-from runner.worker.record.outliers import cutoffs_of
 from runner.worker.record.sketch import sketch_of, weights
-from runner.worker.record.trace import SECTIONS
+from runner.worker.record.trace import SECTIONS, cutoffs_of
 from tests.worker.record import upgraded
 
 NET = {"import": "tests.worker.record.upgraded:Net", "mode": "train", "inputs": [{"$tensor": {"shape": [6, 4]}}]}
@@ -275,6 +274,14 @@ def test_outliers_hide_no_change_of_the_other_elements(case, monkeypatch, outlie
     case("record", spec, keeps="outputs")
     case("against", spec, keeps="outputs", upgrade="rewritten")
     with pytest.raises(Failure, match=r"output( under \S+)?: it has moved"):
+        case("against", spec, keeps="outputs", upgrade="scaled")
+
+
+def test_outliers_that_leave_no_gap_hide_no_change_either(case, monkeypatch):
+    monkeypatch.setattr(upgraded, "OUTLIERS", torch.logspace(0, 6, 24))
+    spec = spec_of("Outlying", 1)
+    case("record", spec, keeps="outputs")
+    with pytest.raises(Failure, match="it has moved"):
         case("against", spec, keeps="outputs", upgrade="scaled")
 
 

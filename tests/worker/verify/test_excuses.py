@@ -199,3 +199,19 @@ def test_an_op_with_steps_is_not_held_against_its_own_kernel(op, dtype):
     assert checked(work).faults == []
     with mock.patch("runner.worker.compat.without_dispatch_modes", nullcontext):  # as a wrong kernel would be
         assert checked(work, WrongEverywhere()).faults
+
+
+@pytest.mark.parametrize(
+    ("op", "work", "spoil"),
+    [
+        ("nansum", lambda x: x.nansum(1), in_rows(0, lambda total: total * 1.5)),
+        ("nan_to_num", torch.nan_to_num, lambda result: result.masked_fill(result == 0, 777)),
+        ("where", lambda x: torch.where(x == x, x, 0), lambda result: result.masked_fill(result == 0, math.nan)),
+        ("isnan", torch.isnan, torch.zeros_like),
+        ("clone", torch.clone, torch.nan_to_num),
+    ],
+)
+def test_a_nan_excuses_nothing_in_an_op_that_has_a_rule_for_it(op, work, spoil):
+    x = with_one(math.nan)
+    assert checked(lambda: work(x)).faults == []
+    assert [fault.op for fault in checked(lambda: work(x), faulty(op, spoil)).faults] == [f"aten.{op}"]

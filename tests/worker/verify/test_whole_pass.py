@@ -18,6 +18,7 @@ OUTLIERS = {
     "two masks": lambda y: y.masked_fill(COLUMNS < 26, -2e8).masked_fill(COLUMNS < 13, -1e9),
     "mild mask": lambda y: y.masked_fill(COLUMNS < 4, -300),
     "huge channel": lambda y: y + 5000 * (COLUMNS == 3),
+    "few left": lambda y: y[:1, :16].masked_fill(COLUMNS[:16] < 8, -100),
     "tiny values": lambda y: (y / 1e6).masked_fill(COLUMNS == 0, -1e9),
 }
 SHAPED = {
@@ -115,7 +116,14 @@ def test_a_model_that_computes_little_or_out_of_sight_still_passes(model):
     assert run_check("forward", **zoo.own(model, inputs=[{"shape": [4, 8]}]))["error"] < 1e-6
 
 
-@pytest.mark.parametrize("words", ["CUDA error: CUBLAS_STATUS_EXECUTION_FAILED", "the vendor's kernel has failed"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED",
+        "cuDNN error: CUDNN_STATUS_EXECUTION_FAILED",
+        "the vendor's kernel has failed",
+    ],
+)
 @pytest.mark.parametrize(("check", "with_grad"), [("forward", True), ("backward", False)])
 def test_an_error_of_a_kernel_in_the_other_grad_mode_is_no_pass(check, with_grad, words):
     class Broken(Ops):
@@ -169,3 +177,53 @@ def test_terms_that_cancel_beside_a_huge_channel_raise_no_alarm(model):
     for seed in range(12):
         spec = zoo.own(f"{__name__}:{model}", args=[16, 32], inputs=[{"shape": [4, 12, 16]}])
         assert run_check("backward", seed=seed, **spec)["gradients"] == 2
+
+
+def covariance(y):
+    y = y[:, :6] * torch.tensor([1000.0, 1, 1, 1, 1, 1])
+    return y.T @ y
+
+
+INNER_ERRORS = {
+    "losses": lambda y: functional.binary_cross_entropy_with_logits(y * 12, (y > 0).to(y.dtype), reduction="none"),
+    "fft": lambda y: torch.fft.irfft(torch.fft.rfft((y * 4).exp(), 64)),
+    "offset fft": lambda y: torch.fft.rfft(y + 1000).abs(),
+    "eigenvalues": lambda y: torch.linalg.eigvalsh(covariance(y)),
+    "eigenvectors": lambda y: torch.linalg.eigh(y[:, :6].T @ y[:, :6]).eigenvectors,
+    "singular vectors": lambda y: tuple(torch.linalg.svd(y[:, :6], full_matrices=False)),
+    "exponential": lambda y: torch.linalg.matrix_exp(y[:4, :4]) * 1e4,
+}
+ENDINGS |= INNER_ERRORS
+
+
+@pytest.mark.parametrize("ending", INNER_ERRORS)
+def test_ops_whose_error_or_signs_arise_inside_them_raise_no_alarm(ending):
+    for seed in range(6):
+        for dtype in ("fp32", "bf16") if ending == "losses" else ("fp32",):
+            assert run_check("backward", dtype=dtype, seed=seed, **net(ending))["warnings"] == []
+
+
+def test_the_reference_takes_the_signs_of_eigenvectors_from_the_target_and_nothing_else():
+    def changing(change):
+        def run(op, args, kwargs):
+            result = op(*args, **kwargs)
+            wrong = op is torch.ops.aten._linalg_eigh.default and args[0].dtype == torch.float32
+            return (result[0], change(result[1])) if wrong else result
+
+        return Ops(run)
+
+    run_check("forward", during=changing(torch.neg), **net("eigenvectors"))
+    with pytest.raises(Failure, match="output: relative error"):
+        run_check("forward", ops="none", during=changing(lambda vectors: vectors * -1.02), **net("eigenvectors"))
+
+
+class TritonOnTheTarget(nn.Linear):
+    def forward(self, x):
+        if not torch.is_grad_enabled() and x.dtype == torch.float32:
+            raise RuntimeError("the launch has failed")
+        return super().forward(x)
+
+
+def test_an_error_outside_the_dispatcher_that_only_the_target_has_under_no_grad_is_no_pass():
+    with pytest.raises(RuntimeError, match="raises under no_grad: the launch has failed"):
+        run_check("backward", **zoo.own(f"{__name__}:TritonOnTheTarget", args=[8, 8], inputs=[{"shape": [4, 8]}]))

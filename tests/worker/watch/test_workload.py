@@ -159,3 +159,13 @@ def test_a_dtype_or_a_size_that_this_device_cannot_hold_is_not_verified(tmp_path
 def test_a_bad_file_or_entry_is_refused_before_anything_runs(tmp_path, content, entry, says):
     with pytest.raises(SuiteError, match=says):
         run_check("kernels", workload=written(tmp_path, content), **entry)
+
+
+def test_a_place_that_the_job_picks_is_data_too(watched, tmp_path):
+    def picking():
+        scores = torch.randn(40_000, requires_grad=True)
+        (scores[31337] + scores[27183:27190].sum() + scores[-7:].sum() + scores.roll(14142)[0]).backward()
+
+    text = watched(picking, keep_calls=True).workload.text(torch.__version__)
+    assert [place for place in ("31337", "27183", "27190", "14142") if place in text] == []
+    assert run_check("kernels", workload=written(tmp_path, text))["unsupported"] == {}

@@ -33,6 +33,8 @@ def sparing_refusals(backend: Backend, options: PassOptions) -> Iterator[None]:
 
 
 def _refuses_autocast(error: Exception) -> bool:
-    """A kernel fails with a RuntimeError. Any other kind comes from Python code, such as a model's own `assert`."""
+    """A model's own check may say anything. Any other error must be about a dtype."""
     text = str(error).strip().partition("\n")[0]
-    return not isinstance(error, RuntimeError) or bool(ABOUT_DTYPES.search(text) and not BROKEN.search(text))
+    if isinstance(error, (AssertionError, TypeError, ValueError)):
+        return True
+    return isinstance(error, RuntimeError) and bool(ABOUT_DTYPES.search(text) and not BROKEN.search(text))

@@ -19,9 +19,10 @@ from runner.worker.verify.decisions import Decisions
 from runner.worker.verify.end_to_end import Limits, judge
 from runner.worker.verify.inconclusive import doubt_in, headline_of
 from runner.worker.verify.model import judge_on
+from runner.worker.verify.overflow import overflow
 from runner.worker.verify.passes import Pass, PassOptions, require_autocast
 from runner.worker.verify.sizes import size_of
-from runner.worker.verify.watched import run_watched, with_decisions
+from runner.worker.verify.watched import Watcher, run_watched, with_decisions
 
 
 class Series(ExitStack):
@@ -113,11 +114,19 @@ class Series(ExitStack):
         return Comparison((*comparison.measures, *dtypes))
 
     def _require_eager_right(self, call: Call, eager: Pass, limits: Limits, seen: str) -> None:
-        """Autocast, fp16's range and a suite's own tolerance may not suit a call that the suite did not ask for."""
-        comparison = judge_on(self._ctx.backend, call, self._options, eager, limits)
-        if not comparison.mismatches:
+        """A call that the suite did not ask for may miss its own tolerance, or overflow fp16. Anything else fails."""
+        backend, options = self._ctx.backend, self._options
+        if not (comparison := judge_on(backend, call, options, eager, limits)).mismatches:
             return
-        overflow = self._options.precision.name == "fp16" and comparison.worst.defect
-        if self._options.autocast or overflow or self._given is not None:
-            raise NotTried(f"eager does not match float64 either: {comparison.worst}")
+        unsuitable = NotTried(f"eager does not match float64 either: {comparison.worst}")
+        if limits.own:
+            comparison = judge_on(backend, call, options, eager, Limits.for_model(call, options))
+            if not comparison.mismatches:
+                raise unsuitable
+        if options.precision.name == "fp16" and (
+            comparison.worst.defect or overflow(backend, call, options, comparison)
+        ):
+            run_watched(backend, call, options, watcher := Watcher.of(backend, options, "distinct"))
+            if not watcher.faults:  # each op is right, so the values are too large for the dtype
+                raise unsuitable
         raise Failure(f"the model is wrong without the compiler too\n{comparison}\n{seen}")

@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from runner.core.contract import Skip
 from runner.core.trusted import trusted
 from runner.worker.backends import Backend
 from runner.worker.checks.graph_replay.probes import PROBE, probing
@@ -13,7 +12,7 @@ from runner.worker.models.inputs import Arguments
 from runner.worker.models.model import Model
 from runner.worker.verify.compare import Comparison, compare, measure
 from runner.worker.verify.end_to_end import GRADIENT, Limits
-from runner.worker.verify.inconclusive import doubt_in, require_digits
+from runner.worker.verify.inconclusive import require_digits
 from runner.worker.verify.model import judge_on
 from runner.worker.verify.passes import Pass, PassOptions, directions, projection
 from runner.worker.verify.sizes import size_of
@@ -104,5 +103,3 @@ def require_right(backend: Backend, variant: Model, options: PassOptions, result
                 expected = weight.detach().double() - LEARNING_RATE * results[GRADIENT + name].double()
             compare({key: results[key]}, {key: expected}, options.precision.layer_limit).require_match(context)
     require_digits(variant, options, actual, comparison)
-    if doubt := doubt_in(comparison, actual):
-        raise Skip(f"inconclusive: {doubt}")
