@@ -8,8 +8,10 @@ keeps for tests. They lie above autograd, and count only in a thread that includ
 import ctypes
 import functools
 import re
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
@@ -146,7 +148,8 @@ class Interceptor:
 
     def __init__(self, handler: Handler, around: Around, wanted: Callable[[str], bool], lookouts: Lookouts) -> None:
         self._handler, self._around, self._lookouts = handler, around, lookouts
-        self._foreign: set[str] = set()
+        self._known: set[str] = set()  # the ops that are hooked already, or are not to be
+        self._modules = 0  # how many had been imported when torch's ops were last listed
         self._postponed: dict[int, Callable[[], None]] = {}
         self._libraries = [_C._dispatch_library("IMPL", "_", key) for key in NAMES]
         for library in self._libraries:
@@ -177,32 +180,46 @@ class Interceptor:
         self._libraries.append(prims)
         prims.define("_runner_call(int token) -> ()")
         prims.impl("_runner_call", NAMES[1], lambda token: self._postponed.pop(token)(), False)
+        self._hook_foreign_ops()
         self._follow_new_ops()
 
     def _library(self, namespace: str, key: str) -> Any:
         self._libraries.append(_C._dispatch_library("IMPL", namespace, key))
         return self._libraries[-1]
 
+    def _hook_foreign_ops(self, names: Iterable[str] | None = None) -> None:
+        """Hook these ops, or all that are registered, apart from ATen's. TorchScript and C++ may call any of them."""
+        if names is None:
+            self._modules, names = len(sys.modules), _C._dispatch_get_all_op_names()
+        for name in set(names) - self._known:
+            namespace = name.partition("::")[0]
+            with suppress(RuntimeError):  # an op may have a kernel before it has a schema
+                if namespace != "aten" and not UNTOUCHED.fullmatch(namespace) and _fits(name):
+                    for key in NAMES:
+                        self._library(namespace, key).impl(name, key, functools.partial(self._kernel, name), True)
+                    self._lookouts.await_again(name, 0)
+                self._known.add(name)
+
     def _follow_new_ops(self) -> None:
-        """Python finds each custom op through this, the first time that it calls it."""
-        find = _ops._OpNamespace.__getattr__
+        """Hook the ops that Python defines later, and those of a shared library that is loaded later.
 
-        def found(namespace: Any, name: str) -> Any:
-            packet = find(namespace, name)
-            if namespace.name != "aten" and not UNTOUCHED.fullmatch(namespace.name) and hasattr(packet, "overloads"):
-                for overload in packet.overloads():
-                    whole = f"{namespace.name}::{name}.{overload}".removesuffix(".default")
-                    if whole not in self._foreign and _C._dispatch_has_kernel(whole) and _fits(whole):
-                        self._foreign.add(whole)
-                        kernel = functools.partial(self._kernel, whole)
-                        for key in NAMES:
-                            self._library(namespace.name, key).impl(whole, key, kernel, True)
-                        self._lookouts.await_again(whole, 0)
-            return packet
+        To list all ops takes milliseconds, which is too long for each import. So the ops of an extension module are
+        hooked when Python first looks one of them up, or at the next call of any op that is seen.
+        """
 
-        _ops._OpNamespace.__getattr__ = found  # type: ignore[method-assign]
+        def looked_up(namespace: Any, packet: Any) -> None:
+            if namespace.name != "aten" and hasattr(packet, "overloads"):
+                names = {f"{packet._qualified_op_name}.{one}".removesuffix(".default") for one in packet.overloads()}
+                if any(map(_C._dispatch_has_kernel, names - self._known)):
+                    self._hook_foreign_ops()
+
+        _after(torch.library.Library, "define", lambda library, _: self._hook_foreign_ops(library._op_defs))
+        _after(ctypes.CDLL, "__init__", lambda *_: self._hook_foreign_ops())  # as in `torch.ops.load_library`
+        _after(_ops._OpNamespace, "__getattr__", looked_up)
 
     def _kernel(self, name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if len(sys.modules) != self._modules:
+            self._hook_foreign_ops()
         op, composite, tensors = _aten(name) if name.startswith("aten::") else _resolved(name)
         if name in self._lookouts.awaited and not self._lookouts.met(name):
             return self._unseen(op, args, kwargs)
@@ -265,6 +282,19 @@ class _Door(compat.DispatchMode):
 
 
 _DOOR = _Door()
+
+
+def _after(owner: type, name: str, then: Callable[[Any, Any], object]) -> None:
+    """Call a function with the instance and the result of each call of a method."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def followed(instance: object, /, *args: Any, **kwargs: Any) -> Any:
+        result = method(instance, *args, **kwargs)
+        then(instance, result)
+        return result
+
+    setattr(owner, name, followed)
 
 
 def _in_a_tracing_mode() -> bool:

@@ -198,6 +198,73 @@ def test_ops_with_packed_weights_are_seen_and_keep_their_results(project):
     assert done.outcomes["job"] == "passed"
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_an_op_that_torch_looks_up_as_it_is_imported_is_named(project):
+    job = "import torch; x = torch.randn(8, 8); torch.ops.mkldnn._linear_pointwise(x, x, None, 'relu', [], '')"
+    done = watch(project, sys.executable, "-c", job)
+    assert (done.code, done.cases["workload[cpu]"]["values"]["not_verified"]) == (3, {"mkldnn._linear_pointwise": 1})
+
+
+@pytest.mark.slow
+def test_a_wrong_quantized_op_is_caught_in_a_loaded_torchscript_model(project):
+    project.write(
+        "save.py",
+        """
+        import torch
+        model = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(16, 16)))
+        torch.jit.save(torch.jit.script(model), "model.pt")
+        """,
+    )
+    project.write(
+        "run.py",
+        """
+        import sys, torch
+        if sys.argv[1:]:
+            library = torch.library.Library("quantized", "IMPL")
+            library.impl("linear_dynamic", lambda x, *_: x.clone(), "CPU")
+        print(torch.jit.load("model.pt")(torch.linspace(0, 1, 64).view(4, 16)).tolist())
+        """,
+    )
+    assert python(project, "save.py").returncode == 0
+    healthy = watch(project, sys.executable, "run.py")
+    assert (healthy.outcomes["job"], healthy.stdout) == ("passed", python(project, "run.py").stdout)
+    assert healthy.code != 1
+    wrong = watch(project, sys.executable, "run.py", "wrong")
+    assert (wrong.code, wrong.cases["workload[cpu]"]["values"]["op"]) == (1, "quantized.linear_dynamic")
+
+
+NATIVE = 'torch._C._dispatch_library("DEF", "mine", "")'  # as TORCH_LIBRARY does in C++
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("library", "then"),
+    [
+        ('torch.library.Library("mine", "DEF")', ""),
+        (NATIVE, "ctypes.CDLL(torch._C.__file__)"),
+        (NATIVE, "import colorsys; x.neg()"),
+    ],
+    ids=["defined in Python", "in a shared library", "in an extension module"],
+)
+def test_a_custom_op_is_named_though_python_never_looks_it_up(project, library, then):
+    project.write(
+        "run.py",
+        f"""
+        import ctypes, torch
+        (x := torch.ones(4)).neg()
+        library = {library}
+        library.define("same(Tensor x) -> Tensor")
+        kernels = torch.library.Library("mine", "IMPL")
+        kernels.impl("same", lambda x: torch.from_numpy(x.numpy().copy()), "CPU")
+        {then}
+        torch._C._dispatch_call_boxed(torch._C._dispatch_find_schema_or_throw("mine::same", ""), x)
+        """,
+    )
+    done = watch(project, sys.executable, "run.py")
+    assert "mine.same" in done.cases["workload[cpu]"]["values"]["not_verified"], done.stderr
+
+
 @pytest.mark.standin
 @pytest.mark.parametrize(("replays", "code"), [(0, 0), (200, 3)])
 def test_work_on_the_cpu_does_not_make_up_for_cuda_graphs(project, replays, code):
