@@ -106,9 +106,9 @@ def _if_covered(case: CaseResult, devices: dict[str, Work]) -> CaseResult:
 
 
 def _with_not_finite(case: CaseResult, loose: Sequence[Fault]) -> CaseResult:
-    """List the NaN and infinities that are no fault. One is a warning only if a wrong op may have made it."""
+    """List the NaN and infinities that are no fault. One is a warning if that could not be told for sure."""
     listed = {one.op: one.message for one in reversed(loose)}
-    warnings = dict.fromkeys(one.message for one in loose if one.unproven)
+    warnings = dict.fromkeys(one.message for one in loose if one.warning)
     return replace(case, values=case.values | {"not_finite": listed}, warnings=(*case.warnings, *warnings))
 
 

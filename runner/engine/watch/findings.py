@@ -26,7 +26,7 @@ class Fault:
     blame: str = ""
     example: str = ""  # the file from which a reproducer can be made
     loose: bool = False  # a NaN or an infinity that has reached nothing that matters, and so is only noted
-    unproven: bool = False  # the op that made it could not be shown to be right
+    warning: bool = False  # it may matter after all, or the op that made it could not be shown to be right
     reproducer: str = ""
     known_fault: str = ""  # the fault of torch that it looks like, by its name
 

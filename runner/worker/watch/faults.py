@@ -2,7 +2,6 @@
 
 import sys
 import time
-import traceback
 from contextlib import suppress
 from dataclasses import asdict
 from itertools import count
@@ -24,13 +23,13 @@ from runner.worker.verify.op_source import Source
 from runner.worker.verify.ops import MAX_FAULTS, OpFault
 from runner.worker.verify.switches import FOR_SPEED
 from runner.worker.watch.journal import Journal
-from runner.worker.watch.nonfinite import LOSS, Origin
+from runner.worker.watch.nonfinite import LOSS, Fate, Origin, called_from
 from runner.worker.watch.saved_call import save_call
 
 ASKED = ErrorSize(garbage=0, error=0.02, peak=0.02)  # an error up to this is what a switch for speed means
 SETTLING = 0.02  # seconds in which another thread's write becomes known
 PATIENCE = 60  # seconds to wait for --fail-fast to end this process
-MOST_LOOSE = 32
+MOST_PROVISIONAL = 32  # reports with one fate
 DRY_RUNS = 3  # passes that a job may make on memory that nothing has set, before its first real one
 # The functions in which torch's pipelining runs a stage on such memory, to learn its shapes.
 SHAPE_INFERENCE = {"_shape_inference", "_forward_metadata_inference", "_backward_metadata_inference"}
@@ -41,8 +40,8 @@ class Faults:
         self._journal, self._settings = journal, settings
         self._numbers = count(time.time_ns())  # an earlier process may have had the same id, as before an `exec`
         self._wrong: set[tuple[str, torch.device]] = set()
-        self._loose: dict[Origin, int] = {}
-        self._places: set[tuple[str, str, int]] = set()
+        self._provisional: dict[Origin, int] = {}  # the number of each one's report
+        self._places: dict[Fate, set[tuple[str, str, int]]] = {fate: set() for fate in Fate}
         self._not_finite = False
         self._dry_runs_left = DRY_RUNS
         self.doubtful: tuple[int, Origin] | None = None  # a fault in the loss that may yet prove to be a dry run's
@@ -84,52 +83,68 @@ class Faults:
         if self._is_news(origin):
             self._not_finite = True
             self._withdraw_doubtful()
-            number = self._loose.pop(origin, None)
+            number = self._provisional.pop(origin, None)
             self._tell(*_of_origin(origin, f"reached {reached}"), next(self._numbers) if number is None else number)
 
-    def loss_not_finite(self, origin: Origin) -> None:
+    def loss_not_finite(self, origin: Origin, differentiated: bool) -> None:
         """Tell of a loss that is not finite, at once unless this may be a dry run on memory from `torch.empty`.
 
         That op cannot be intercepted without breaking subclasses of Tensor, so a dry run is known by its effects: it
         comes first, its values are garbage, no weight takes them up, and a finite loss follows.
         """
-        if (origin.made and not origin.from_large) or not self._dry_runs_left:
+        if not origin.maybe_unset or not (self._dry_runs_left or (self.doubtful and not differentiated)):
             self.not_finite(origin, LOSS)
         elif self._is_news(origin):
-            self._dry_runs_left -= 1
+            self._dry_runs_left -= differentiated
             if not self.doubtful:  # it stands as a fault unless a finite loss follows
                 self.doubtful = next(self._numbers), origin
                 self._journal.send(fault=_with(*_of_origin(origin, f"reached {LOSS}")), number=self.doubtful[0])
 
     def finite_loss(self) -> None:
+        if self.doubtful and self._dry_runs_left == DRY_RUNS:  # it was only read, so it was no dry run's
+            self.not_finite(self.doubtful[1], LOSS)
         self._dry_runs_left = 0
         self._withdraw_doubtful()
 
-    def loose(self, origin: Origin) -> bool:
-        """Note an origin that no op has taken up, or drop its note. Returns whether it now has one."""
-        place = origin.op, origin.source.file, origin.source.line
-        if not origin.loose:
-            if origin in self._loose:
-                self._journal.send(fault=None, number=self._loose.pop(origin))
-        elif place not in self._places and len(self._places) < MOST_LOOSE and self._is_news(origin):
-            self._places.add(place)
-            self._loose[origin] = number = next(self._numbers)
-            self._note(origin, "was never masked or replaced", number)
-        return origin in self._loose
+    def provisional(self, origin: Origin) -> bool:
+        """Replace the report of an origin with one of its present fate. Returns whether it now has one.
+
+        A line of the job is reported once for each fate, so a job that handles a NaN in each step is not slowed.
+        Weights are the exception, as one line may initialise many.
+        """
+        if (earlier := self._provisional.pop(origin, None)) is not None:
+            self._journal.send(fault=None, number=earlier)
+        if not (fate := origin.fate):
+            return False
+        place, places = (origin.op, origin.source.file, origin.source.line), self._places[fate]
+        if fate is Fate.IN_WEIGHT:
+            wanted = sum(other.fate is fate for other in self._provisional) < MOST_PROVISIONAL
+        else:
+            wanted = (place not in places and len(places) < MOST_PROVISIONAL) or (fate is Fate.LEFT and bool(earlier))
+        if not (wanted and self._is_news(origin)):
+            return False
+        places.add(place)
+        self._provisional[origin] = number = next(self._numbers)
+        if fate in (Fate.IN_WEIGHT, Fate.IN_LOSS):
+            self._journal.send(fault=_with(*_of_origin(origin, fate.value)), number=number)
+        else:
+            self._note(origin, fate.value, number, warning=fate is not Fate.LEFT)
+        return True
 
     def _is_news(self, origin: Origin) -> bool:
         """Only the first is, and none that comes after a wrong op, as the rest may follow from those."""
-        return not (self._not_finite or self._wrong or origin.right is False or _inferring_shapes())
+        known = self._not_finite or self._wrong or origin.right is False
+        return not (known or called_from("distributed/pipelining", SHAPE_INFERENCE.__contains__))
 
     def _withdraw_doubtful(self) -> None:
         if self.doubtful:
             (number, origin), self.doubtful = self.doubtful, None
             self._note(origin, "reached a loss before the first finite one, as in a dry run", number)
 
-    def _note(self, origin: Origin, fate: str, number: int) -> None:
+    def _note(self, origin: Origin, fate: str, number: int, warning: bool = False) -> None:
         told, _ = _of_origin(origin, fate)
-        unproven = origin.made and origin.right is None
-        self._journal.send(fault=told | {"loose": True, "unproven": unproven}, number=number)
+        warning |= origin.made and origin.right is None  # a wrong op may have made it
+        self._journal.send(fault=told | {"loose": True, "warning": warning}, number=number)
 
     def _tell(self, told: dict[str, Any], verdict: Verdict | None, number: int) -> None:
         self._journal.flush()
@@ -145,11 +160,6 @@ class Faults:
 
 def versions_of(args: Any, kwargs: dict[str, Any]) -> list[int]:
     return [compat.version_of(tensor) for tensor in tensors_among((*args, *kwargs.values()))]
-
-
-def _inferring_shapes() -> bool:
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any(frame.f_code.co_name in SHAPE_INFERENCE and "pipelining" in frame.f_code.co_filename for frame in frames)
 
 
 def _excuse(check: Check, verdict: Verdict | None, versions: list[int]) -> Excuse | None:

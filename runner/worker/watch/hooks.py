@@ -143,11 +143,19 @@ def _lay_over(library: Any, name: str) -> None:
 class Interceptor:
     """`wanted` is asked of each ATen op's name. Other libraries' ops are all wanted.
 
-    Those that are made of other ops go to `around` and not to `handler`.
+    Those that are made of other ops go to `around` and not to `handler`. Of a call on a wrapper such as DTensor,
+    `handler` gets the calls on the tensors inside, and `wrappers` gets the tensors that the job passed.
     """
 
-    def __init__(self, handler: Handler, around: Around, wanted: Callable[[str], bool], lookouts: Lookouts) -> None:
-        self._handler, self._around, self._lookouts = handler, around, lookouts
+    def __init__(
+        self,
+        handler: Handler,
+        around: Around,
+        wrappers: Callable[[list[Tensor]], None],
+        wanted: Callable[[str], bool],
+        lookouts: Lookouts,
+    ) -> None:
+        self._handler, self._around, self._wrappers, self._lookouts = handler, around, wrappers, lookouts
         self._known: set[str] = set()  # the ops that are hooked already, or are not to be
         self._modules = 0  # how many had been imported when torch's ops were last listed
         self._postponed: dict[int, Callable[[], None]] = {}
@@ -241,20 +249,21 @@ class Interceptor:
         return results.pop()
 
     def _unusual(self, op: Any, composite: bool, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        tracing = _any(keys & TRACING) or _in_a_tracing_mode()
+        traced = _any(keys & TRACING) or _in_a_tracing_mode()
         tensors = list(tensors_among((*args, *kwargs.values())))
         wrapped = _any(keys & WRAPPING) or op.overloadpacket.__name__.removesuffix("_") in ALIASES
         rewritten = _any(keys & compat.AUTOCAST) or (composite and not any(_computes(op, t) for t in tensors))
-        if rewritten and not (tracing or wrapped):  # into other calls, which come here in their turn
+        if rewritten and not (traced or wrapped):  # into other calls, which come here in their turn
             run = functools.partial(op.redispatch, keys - OURS, *args, **kwargs)
             plain = composite and op.namespace != "aten" and not keys.has(_C.DispatchKey.Python)
             return self._around(op, args, kwargs, run) if plain else run()
         with hidden():
             wrapped = wrapped or any(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python) for tensor in tensors)
-            if not (tracing or wrapped):
+            if not (traced or wrapped):
                 return self._handler(op, args, kwargs)
-            if tracing or _C._len_torch_dispatch_stack():  # one more mode could hide the call from the job's own
+            if traced or _C._len_torch_dispatch_stack():  # one more mode could hide the call from the job's own
                 return op(*args, **kwargs)
+            self._wrappers(tensors)
             _C._push_on_torch_dispatch_stack(_DOOR)
             try:
                 return op(*args, **kwargs)
@@ -300,6 +309,12 @@ def _after(owner: type, name: str, then: Callable[[Any, Any], object]) -> None:
 def _in_a_tracing_mode() -> bool:
     """Whether torch's fake, proxy or functional mode is active, in which tensors have no values."""
     return any(map(_C._get_dispatch_mode, TRACING_MODES))
+
+
+def tracing() -> bool:
+    """Whether torch is recording this thread's ops, or we have stepped aside for compiled code."""
+    recording = _any(_C._dispatch_tls_local_include_set() & TRACING) or _in_a_tracing_mode()
+    return recording or _C._dispatch_tls_is_dispatch_key_excluded(LOOKOUT)
 
 
 def sees_all() -> bool:

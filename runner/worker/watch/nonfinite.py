@@ -2,14 +2,19 @@
 
 Many never do: a mask ends in a softmax, 0/0 in a `where`, and a loss scaler skips the step whose gradients overflowed.
 The job may also hand one to code that we cannot see, such as NumPy's `nanmean`. So one is a fault only when it reaches
-the loss, a weight or the choice of a token. One that no op takes up is only noted.
+the loss, a weight or the choice of a token.
+
+Where the job may still handle one, it is reported provisionally, and the report is withdrawn if the job does. So a
+report is there even if the process is killed. `Origin.fate` says what stands to be reported.
 """
 
 import math
+import os
 import re
-import sys
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from itertools import count
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -20,7 +25,7 @@ from torch import Tensor
 from runner.worker import compat
 from runner.worker.verify.op_arguments import WRITE_ONLY, tensors_among
 from runner.worker.verify.op_info import OpInfo
-from runner.worker.verify.op_source import Source
+from runner.worker.verify.op_source import TORCH, Source
 
 if TYPE_CHECKING:
     from runner.worker.watch.faults import Faults
@@ -28,9 +33,12 @@ if TYPE_CHECKING:
 NAN, ABOVE, BELOW = "NaN", "an infinity", "a negative infinity"  # the worst first
 READING = "_local_scalar_dense"  # the op behind `item`
 CHOOSING = ("argmax", "multinomial")  # these choose a token from scores, in which a negative infinity is a mask
-RANKING = ("topk", "max")  # these do so only if the job goes on to use the indices that they return
+RANKING = ("topk", "max", "sort")  # these may do so, or may only serve a statistic
+TESTING = ("isnan", "isinf", "ne", "eq")  # a job finds what is not finite with these
+REPLACING = ("clamp", "clamp_min", "clamp_max", "nan_to_num", "where", "masked_fill")
 ORDERING = ("lt", "le", "gt", "ge", "sort", "argmin", *CHOOSING)  # an infinity has its place in an order, a NaN none
-LOSSES = re.compile(r"\w+_loss(2d)?(_forward)?|binary_cross_entropy(_with_logits)?")
+# The ops, and the functions of `torch.nn.functional`, that compute a loss.
+LOSSES = re.compile(r"\w+_loss(2d)?(_forward)?|\w*cross_entropy(_with_logits)?|kl_div")
 LOSS, WEIGHT, TOKEN = "the loss", "a weight", "the choice of a token"
 LARGE = 1e4  # memory that nothing has set often holds larger numbers than this, and a model's first step seldom does
 COPYING = ("_to_copy", "copy", "clone")  # what these move may be memory that nothing has set yet
@@ -39,8 +47,20 @@ PARTIAL = re.compile("index_|scatter|put|masked_")  # and so may what these leav
 _numbers = count()
 
 
+class Fate(Enum):
+    """What has become of a NaN or an infinity so far. The job may yet change that."""
+
+    IN_WEIGHT = f"reached {WEIGHT}"
+    IN_LOSS = f"reached {LOSS}"
+    IN_EARLY_LOSS = "reached a loss, though it may come from memory that was never set"
+    RANKED = "was among scores that were ranked, perhaps to choose a token"
+    LEFT = "was never masked or replaced"
+
+
 @dataclass(eq=False)
 class Origin:
+    """The call in which a NaN or an infinity first shows."""
+
     op: str
     call: str
     what: str
@@ -52,7 +72,10 @@ class Origin:
     right: bool | None = None  # whether the op was found right
     unbroken: bool = True  # every result before it had been looked at
     from_large: bool = False  # the op was given large numbers
-    in_loss: bool = False  # it has come out of one of torch's loss functions
+    weights: frozenset[int] = frozenset()  # the storages of the weights that hold it
+    in_loss: bool = False  # it is the scalar result of one of torch's loss functions
+    no_targets: bool = False  # it is the 0/0 that such a function gives for a batch with no targets
+    ranked: bool = False
     spread: bool = False
     taken_up: bool = False
     number: int = field(default_factory=_numbers.__next__)
@@ -63,43 +86,61 @@ class Origin:
         return self.made and (self.spread or self.op.removeprefix("aten.").removesuffix("_") not in COPYING)
 
     @property
-    def loose(self) -> bool:
-        """Whether it is worth a note if the job ends now."""
-        left = not self.backward and self.what != BELOW and not self.taken_up
-        return self.computed and left and self.right is not False
+    def maybe_unset(self) -> bool:
+        """Whether it may come from memory that nothing has set."""
+        return self.from_large or not self.made
+
+    @property
+    def fate(self) -> Fate | None:
+        if self.weights:
+            return Fate.IN_WEIGHT
+        if self.in_loss:
+            return Fate.IN_EARLY_LOSS if self.maybe_unset else Fate.IN_LOSS
+        if self.ranked:
+            return Fate.RANKED
+        return Fate.LEFT if self.computed and not (self.backward or self.what == BELOW or self.taken_up) else None
 
 
 class Trails:
-    """Tells `faults` what each origin reaches, and `changed` of an origin that may now be loose, or no longer."""
+    """Tells `faults` what each origin reaches, and `changed` of an origin whose fate has changed."""
 
     def __init__(self, faults: "Faults", changed: Callable[[Origin], None]) -> None:
         self._faults, self._found, self._changed = faults, faults.not_finite, changed
-        self._origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()  # by storage
-        self._choices: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()  # indices that were chosen among NaN
-        self._weights: WeakSet[Any] = WeakSet()  # the storages of parameters, by which `weight.data` is known
+        # All four are keyed by storage, which views and `weight.data` share.
+        self._origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
+        self._choices: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()  # indices from a ranking of NaN
+        self._losses: WeakSet[Any] = WeakSet()  # results of a loss function that are not finite, and their sums
+        self._weights: WeakSet[Any] = WeakSet()
         self.unbroken = True
+
+    def note_weights(self, values: Iterable[Any]) -> None:
+        """Remember where the parameters among an op's arguments keep their values."""
+        for value in values:
+            if isinstance(value, Tensor) and value.requires_grad and _is_parameter(value):
+                self._weights.update(tensor.untyped_storage() for tensor in _floats(local_tensors(value)))
 
     def carried(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[Origin]:
         """Before an op runs: where the NaN and infinities that it is given came from, the likeliest cause first."""
-        for tensor in args:
-            if isinstance(tensor, Tensor) and tensor.requires_grad and _is_parameter(tensor):
-                self._weights.add(tensor.untyped_storage())
-        for tensor in _dense(_read(info, args, kwargs)) if self._choices and not compat.in_backward() else ():
-            if chosen := self._choices.get(tensor.untyped_storage()):
-                self._found(chosen, TOKEN)
-        if not self._origins:
+        self.note_weights(args)
+        if not (self._origins or self._choices):
             return []
+        if info.name == "embedding" and (chosen := self._chosen(args[1:2])):
+            self._found(chosen, TOKEN)
         given = [(self._origins.get(t.untyped_storage()), t) for t in _floats(_read(info, args, kwargs))]
-        kinds = [(origin, kind_of(tensor)) for origin, tensor in given if origin and tensor.numel()]
-        for origin, kind in kinds:
-            if info.name == READING and kind and origin.in_loss:  # a loss that has no backward pass
-                self._found(origin, LOSS)
+        kinds = [(origin, tensor, kind_of(tensor)) for origin, tensor in given if origin and tensor.numel()]
+        for origin, tensor, kind in kinds:
+            if info.name == READING and kind and tensor.untyped_storage() in self._losses:
+                self._reached_loss(origin, differentiated=False)
             elif info.name in CHOOSING and kind == ABOVE and origin.made and not origin.backward:
                 self._found(origin, TOKEN)
+            elif not origin.fate or _printing():
+                continue
+            elif info.name in TESTING:
+                self._update(origin, in_loss=False, ranked=False)
             # A tensor that is finite after all is a slice that leaves it out.
-            elif origin.loose and (not kind or (kind != NAN and info.name in ORDERING)) and not _printing():
+            elif not kind or (kind != NAN and info.name in ORDERING):
                 self._update(origin, taken_up=True)
-        origins = (origin for origin, kind in kinds if kind)
+        origins = (origin for origin, _, kind in kinds if kind)
         return sorted(origins, key=lambda origin: (not origin.made, origin.number))
 
     def follow(
@@ -116,14 +157,14 @@ class Trails:
 
         `known` says that what it has overwritten was finite, unless `args` or `carried` show otherwise.
         """
-        results = list(results)
+        results, inputs = list(results), _read(info, args, kwargs)
         floats = list(_floats(results))
         bad = [(tensor, kind) for tensor in floats if (kind := kind_of(tensor))]
+        if self._choices and not floats and (chosen := self._chosen(inputs)):
+            self._choices.update((tensor.untyped_storage(), chosen) for tensor in _dense(results))
         if not bad:
-            for origin in carried if floats and not (info.name == "masked_select" and _printing()) else ():
-                self._update(origin, taken_up=True)
-            for tensor in floats if info.written else ():
-                self._overwritten(tensor)
+            if floats:
+                self._finite(info, inputs, floats, carried)
             return
         what = min((kind for _, kind in bad), key=(NAN, ABOVE, BELOW).index)
         if carried and not (what == NAN and all(origin.meant and origin.what != NAN for origin in carried)):
@@ -132,33 +173,39 @@ class Trails:
         else:
             numbers = compat.tree_leaves((args, kwargs))
             meant = any(isinstance(number, float) and not math.isfinite(number) for number in numbers)
-            untouched = [tensor for tensor in _floats(_read(info, args, kwargs)) if not _among(tensor, floats)]
+            untouched = [tensor for tensor in _floats(inputs) if not _among(tensor, floats)]
             finite = (known or not info.written) and not any(map(kind_of, untouched))
             origin = new(what, bool(carried) or (finite and not meant))
             origin.meant, origin.unbroken = meant and not origin.made, self._unbroken()
             origin.from_large = origin.made and any(map(_is_large, untouched))
+            origin.no_targets = finite and what == NAN and floats[0].ndim == 0 and _in_a_loss_function(info)
             self._changed(origin)
-        if carried and origin.made and not origin.backward and LOSSES.fullmatch(info.name):
-            origin.in_loss |= bad[0][0].numel() == 1
-        if info.name in RANKING and what == NAN and len(results) == 2 and not origin.backward:
-            self._choices[results[1].untyped_storage()] = origin
+        if info.name in RANKING and what == NAN and len(results) == 2 and not compat.in_backward():
+            self._update(origin, ranked=True)
+            if info.bind(args, kwargs).get("descending", True):  # otherwise NaN comes last, and may never be chosen
+                self._choices[results[1].untyped_storage()] = origin
+        loss_function = not (origin.no_targets or origin.backward) and _in_a_loss_function(info)
+        of_a_loss = loss_function or any(tensor.untyped_storage() in self._losses for tensor in _floats(inputs))
         for tensor, _ in bad:
             self._origins[tensor.untyped_storage()] = origin
+            if of_a_loss and not compat.in_backward():
+                self._losses.add(tensor.untyped_storage())
+            if loss_function and tensor.ndim == 0:  # `tolist` and `numpy` may read it without an op
+                self._update(origin, in_loss=True)
             if info.written and self._is_weight(tensor) and _harms(origin, info):
-                self._found(origin, WEIGHT)
+                self._reached_weight(origin, tensor)
 
-    def of_loss(self, loss: Tensor, new: Callable[[str, bool], Origin]) -> float:
-        """Returns its size."""
-        size = abs(float(loss.detach().real))
+    def of_loss(self, loss: Tensor, scaled: bool, new: Callable[[str, bool], Origin]) -> float:
+        """Look at a scalar that the job differentiates, and return its size. `scaled` says that it is a product."""
+        size = abs(loss.item())
         if math.isfinite(size):
             self._faults.finite_loss()
             return size
         origin = self._origin_of(loss, new)
-        scaled = loss.dtype is torch.float16 and "Mul" in type(loss.grad_fn).__name__ and not origin.spread
-        if scaled and not math.isnan(size):  # a loss scaler of the job's own, which will lower its scale
-            self._update(origin, taken_up=True)
+        if scaled and loss.dtype is torch.float16 and not origin.spread and not math.isnan(size):
+            self._update(origin, taken_up=True)  # a loss scaler of the job's own, which will lower its scale
         else:
-            self._faults.loss_not_finite(origin)
+            self._reached_loss(origin, differentiated=True)
         return 0
 
     def of_scores(self, scores: Tensor, new: Callable[[str, bool], Origin]) -> None:
@@ -166,6 +213,22 @@ class Trails:
         for tensor in _floats([scores]):
             if kind_of(tensor) == NAN and not (origin := self._origin_of(tensor, new)).backward:
                 self._found(origin, TOKEN)
+
+    def _reached_loss(self, origin: Origin, differentiated: bool) -> None:
+        self._faults.loss_not_finite(origin, differentiated)
+        self._update(origin, in_loss=False)
+
+    def _reached_weight(self, origin: Origin, weight: Tensor) -> None:
+        """An update is a fault at once. Any other write may be a step of an initialisation, which is not over yet."""
+        if origin.backward or called_from("optim/optimizer.py"):
+            self._found(origin, WEIGHT)
+        else:
+            self._update(origin, weights=origin.weights | {compat.storage_key(weight)})
+
+    def _chosen(self, values: Iterable[Any]) -> Origin | None:
+        """The NaN that was ranked to get one of these tensors of indices, unless the job has handled it since."""
+        origins = (self._choices.get(tensor.untyped_storage()) for tensor in _dense(values))
+        return next((origin for origin in origins if origin and origin.ranked), None)
 
     def _is_weight(self, tensor: Tensor) -> bool:
         return (tensor.requires_grad and tensor.is_leaf) or tensor.untyped_storage() in self._weights
@@ -176,26 +239,50 @@ class Trails:
             origin.unbroken = self._unbroken()
         return origin
 
-    def _overwritten(self, tensor: Tensor) -> None:
-        """An op has put finite values in a part of some memory, and perhaps over all that was not finite there."""
-        origin = self._origins.get(storage := tensor.untyped_storage())
-        if origin and origin.loose:
-            whole = tensor.detach().as_strided([storage.nbytes() // tensor.itemsize], [1], 0)
-            self._update(origin, taken_up=not kind_of(whole))
+    def _finite(self, info: OpInfo, inputs: list[Any], results: list[Tensor], carried: Sequence[Origin]) -> None:
+        """An op has given only finite values. So it has taken up what it was given, or has overwritten it."""
+        if carried and not info.name.endswith("_like") and not _printing():
+            replaced = set(map(compat.storage_key, _floats(inputs if info.name in REPLACING else ())))
+            for origin in carried:
+                weights = origin.weights if info.written else origin.weights - replaced
+                self._update(origin, taken_up=True, in_loss=False, ranked=False, weights=weights)
+        for tensor in results if info.written else ():
+            held = self._origins.get(storage := tensor.untyped_storage())
+            if held and held.fate:
+                whole = tensor.detach().as_strided([storage.nbytes() // tensor.itemsize], [1], 0)
+                if not kind_of(whole):
+                    self._update(held, taken_up=True, weights=held.weights - {compat.storage_key(tensor)})
 
     def _unbroken(self) -> bool:
         return self.unbroken and not (torch.distributed.is_available() and torch.distributed.is_initialized())
 
-    def _update(self, origin: Origin, **changes: bool) -> None:
-        before = origin.loose
+    def _update(self, origin: Origin, **changes: bool | frozenset[int]) -> None:
+        before = origin.fate
         vars(origin).update(changes)
-        if origin.loose != before:
+        if origin.fate is not before:
             self._changed(origin)
+
+
+def local_tensors(tensor: Tensor) -> list[Tensor]:
+    """The plain tensors that hold its values in this process: itself, or those in a wrapper such as DTensor."""
+    if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return [tensor]
+    if getattr(tensor, "completed", True) is False:  # a collective is still writing it
+        return []
+    inner = tensors_among((compat.inner_tensors(tensor) or vars(tensor)).values())
+    return [local for one in inner for local in local_tensors(one)]
+
+
+def called_from(file: str, function: Callable[[str], object] = bool) -> bool:
+    """Whether this thread is within a file or folder of torch's, in a function whose name passes the test."""
+    path = os.path.join(TORCH, *file.split("/"))
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    return any(code.co_filename.startswith(path) and function(code.co_name) for code in codes)
 
 
 def kind_of(tensor: Tensor) -> str | None:
     """Its worst value, if that is not finite."""
-    tensor = tensor.detach()
+    tensor = _real(tensor)
     if math.isfinite(tensor.sum().item()):
         return None
     high = tensor.amax().item()
@@ -212,13 +299,16 @@ def _harms(origin: Origin, info: OpInfo) -> bool:
 
 
 def _is_parameter(tensor: Tensor) -> bool:
-    """Whether it is a dense parameter, or a view of one."""
-    whole = tensor if tensor._base is None else tensor._base
-    return isinstance(whole, torch.nn.Parameter) and tensor.layout is torch.strided
+    """Whether it is a parameter, or a view of one."""
+    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
 
 
 def _is_large(tensor: Tensor) -> bool:
-    return bool(tensor.numel()) and max(abs(end.item()) for end in tensor.detach().aminmax()) > LARGE
+    return bool(tensor.numel()) and max(abs(end.item()) for end in _real(tensor).aminmax()) > LARGE
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
 
 
 def _dense(values: Iterable[Any]) -> Iterable[Tensor]:
@@ -226,7 +316,8 @@ def _dense(values: Iterable[Any]) -> Iterable[Tensor]:
 
 
 def _floats(values: Iterable[Any]) -> Iterable[Tensor]:
-    return (tensor for tensor in _dense(values) if tensor.is_floating_point() and tensor.itemsize > 1)  # not float8
+    """The real and complex ones, apart from float8."""
+    return (one for one in _dense(values) if (one.is_floating_point() and one.itemsize > 1) or one.is_complex())
 
 
 def _read(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[Any]:
@@ -239,7 +330,8 @@ def _among(tensor: Tensor, results: Iterable[Tensor]) -> bool:
 
 def _printing() -> bool:
     """torch picks out a tensor's finite values to choose how to print it, which takes nothing up."""
-    frame = sys._getframe()
-    while frame.f_back and not frame.f_code.co_filename.endswith("_tensor_str.py"):
-        frame = frame.f_back
-    return frame.f_back is not None
+    return called_from("_tensor_str.py")
+
+
+def _in_a_loss_function(info: OpInfo) -> bool:
+    return bool(LOSSES.fullmatch(info.name)) or called_from("nn/functional.py", LOSSES.fullmatch)

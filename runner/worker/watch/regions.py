@@ -71,15 +71,18 @@ def after_compiling(then: Callable[[], None]) -> None:
     handler.run_end_callbacks = ended
 
 
-def in_functional_gradients(region: Region) -> None:
-    """The backward pass of `torch.func.grad` and its kin works on wrapped numbers."""
-    around(
-        torch.autograd,
-        "_engine_run_backward",
-        "torch.func gradients",
-        region,
-        lambda outputs: any(map(_C._functorch.is_functorch_wrapped_tensor, tensors_among([outputs]))),
-    )
+def in_backward_passes(region: Region, first: Callable[[Any], None]) -> None:
+    """Give `first` the outputs that `backward` or `grad` is about to differentiate.
+
+    The backward pass of `torch.func.grad` and its kin is a region instead, as it works on wrapped numbers.
+    """
+
+    def functional(outputs: Any) -> bool:
+        if not (wrapped := any(map(_C._functorch.is_functorch_wrapped_tensor, tensors_among([outputs])))):
+            first(outputs)
+        return wrapped
+
+    around(torch.autograd, "_engine_run_backward", "torch.func gradients", region, functional)
 
 
 def in_triton_kernels(region: Region) -> None:

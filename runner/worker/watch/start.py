@@ -28,7 +28,6 @@ def start(folder: str, after_import: AfterImport) -> None:
     except FileNotFoundError:  # this process has outlived the command that watched it
         return
     watch = Watch(Path(folder), settings)
-    hooks.Interceptor(watch, watch.composite, wanted, watch.lookouts)
 
     def guarded(doing: str, work: Callable[..., Any]) -> Callable[..., Any]:
         def run(*arguments: Any) -> Any:
@@ -54,10 +53,12 @@ def start(folder: str, after_import: AfterImport) -> None:
         watch.journal.work.pause()
         watch.journal.flush()
 
+    note_weights = guarded("finding weights", lambda tensors: watch.trails.note_weights(tensors))
+    hooks.Interceptor(watch, watch.composite, note_weights, wanted, watch.lookouts)
     after_import("torch._dynamo", guarded("following torch.compile", follow_the_compiler))
     after_import("triton", guarded("following Triton", lambda _: regions.in_triton_kernels(region)))
     regions.around(torch.cuda.CUDAGraph, "replay", "CUDA graphs", region)
-    regions.in_functional_gradients(region)
+    regions.in_backward_passes(region, guarded("looking at the loss", watch.before_backward))
     # Within `torch.func.jvp`, one op hands wrapped numbers to others, which then must not be awaited.
     _before(torch.autograd.forward_ad.dual_level, "__enter__", watch.lookouts.retire_aten)
     atexit.register(guarded("ending", stop))

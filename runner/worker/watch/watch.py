@@ -20,10 +20,10 @@ from runner.worker.verify.ops import signature
 from runner.worker.watch.budget import Budget
 from runner.worker.watch.calls import Call
 from runner.worker.watch.faults import Faults
-from runner.worker.watch.hooks import Lookouts, Sight, hidden, sees_all
+from runner.worker.watch.hooks import Lookouts, Sight, hidden, sees_all, tracing
 from runner.worker.watch.journal import HOST, Journal
 from runner.worker.watch.knock import Knocker
-from runner.worker.watch.nonfinite import READING, Origin, Trails
+from runner.worker.watch.nonfinite import READING, Origin, Trails, local_tensors
 from runner.worker.watch.regions import COMPILED
 from runner.worker.watch.schedule import Reason, Schedule
 from runner.worker.watch.work import LAZY, OUR_FAILURE, Account, Stopwatch, readable
@@ -71,7 +71,7 @@ class Watch:
         self.budget = self.schedule.budget = Budget(self.settings.overhead)
         self.journal = Journal(self._folder)
         self.faults = Faults(self.journal, self.settings)
-        self.trails = Trails(self.faults, self._loose)
+        self.trails = Trails(self.faults, self._fate_changed)
         self.sources = Sources(modules=False)
         self.judging = threading.RLock()
         self._knocker = Knocker(self._knocked)
@@ -182,8 +182,6 @@ class Watch:
             self.journal.saw(device, first)
             if not self.faults.known(info.packet, device):
                 call.reason = self.schedule.reason(info, call.seen)
-            if info.name == "ones_like" and kwargs.get("memory_format"):  # this is how `backward` begins
-                self._look_at_loss(call, args[0])
         elif info.role in NO_WORK and info.name != READING:
             return None
         scanning = self.settings.every or self.budget.opening or self._alarm > 0
@@ -286,20 +284,37 @@ class Watch:
                 self.journal.work.pause()
                 self.journal.work.resume(sees_all())
 
-    def _look_at_loss(self, call: Call, loss: Tensor) -> None:
+    def before_backward(self, outputs: Any) -> None:
+        """Look at the scalars that the job differentiates, which are its losses."""
         started = perf_counter()
         eager = self.settings.every or self.budget.opening or self._alarm > 0 or self.faults.doubtful
-        if loss.numel() == 1 and loss.grad_fn and (eager or started >= self._next_look):
-            size = self.trails.of_loss(loss, call.origin)
-            self._next_look = started + SELDOM * (perf_counter() - started)
-            if size > GROWTH * self._largest_loss or self.budget.opening:
-                self._alarm = self._alarm if self.budget.opening else self._quiet
-                self._largest_loss = max(size, self._largest_loss)
-            if self.faults.doubtful:  # see whether it reaches a weight
-                self._alarm = QUIET
+        ours = threading.get_ident() in self._busy  # a reference may use autograd too
+        if not (eager or started >= self._next_look) or ours or self.ended or compat.in_backward() or tracing():
+            return
+        with compat.plain_torch():
+            for loss in tensors_among([outputs]):
+                for local in local_tensors(loss) if loss.numel() == 1 else ():
+                    if local.numel() == 1 and not local.is_meta and readable(local.device):
+                        self._look_at_loss(local, scaled="Mul" in type(loss.grad_fn).__name__)
+        self._next_look = started + SELDOM * (perf_counter() - started)
+        if self._alarm > 0:
+            Sight.ALL.take()
 
-    def _loose(self, origin: Origin) -> None:
-        if self.faults.loose(origin):  # it may yet be taken up, which must not go unseen
+    def _look_at_loss(self, loss: Tensor, scaled: bool) -> None:
+        source, device = self.sources.here, _device_of([loss], {})
+        size = self.trails.of_loss(
+            loss,
+            scaled,
+            lambda what, _: Origin("backward", "backward()", what, source().detached(), device, False, False),
+        )
+        if size > GROWTH * self._largest_loss or self.budget.opening:
+            self._alarm = self._alarm if self.budget.opening else self._quiet
+            self._largest_loss = max(size, self._largest_loss)
+        if self.faults.doubtful:  # see whether it reaches a weight
+            self._alarm = QUIET
+
+    def _fate_changed(self, origin: Origin) -> None:
+        if self.faults.provisional(origin):  # the job may yet handle it, which must not go unseen
             self._alarm = QUIET
 
 

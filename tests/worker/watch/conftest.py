@@ -4,7 +4,7 @@ import torch
 from runner.core.watching import JOURNAL, Settings
 from runner.engine.watch.findings import Findings
 from runner.worker.modes import Ops
-from runner.worker.watch import watch
+from runner.worker.watch import regions, watch
 from runner.worker.watch.hooks import Sight
 
 
@@ -22,7 +22,9 @@ def watched(tmp_path_factory, monkeypatch):
         folder = tmp_path_factory.mktemp("session")
         handler = watch.Watch(folder, Settings(**{"overhead": 1e3} | settings))  # time never runs out
         torch.manual_seed(0)
-        with Ops(handler):
+        with monkeypatch.context() as patch, Ops(handler):
+            patch.setattr(torch.autograd, "_engine_run_backward", torch.autograd._engine_run_backward)  # to restore it
+            regions.in_backward_passes(handler.region, handler.before_backward)
             job()
         handler.journal.flush()
         findings = Findings(folder / JOURNAL)

@@ -30,6 +30,32 @@ JOB = """
     distribute_tensor(torch.randn(6, 4), mesh, [Shard(0)]).tanh()
     distributed.destroy_process_group()
 """
+NOT_FINITE = """
+    import sys, torch, torch.distributed.fsdp
+    from torch import distributed, nn
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import parallel
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    mesh, model, x = init_device_mesh("cpu", (1,)), nn.Linear(8, 8), torch.zeros(4, 8)
+    if sys.argv[1] == "parallel loss":
+        parallel.parallelize_module(model, mesh, parallel.ColwiseParallel(use_local_output=False))
+        with parallel.loss_parallel():
+            nn.functional.cross_entropy(model(x / x), torch.arange(4)).backward()
+    elif sys.argv[1] == "wrapped loss":
+        TwoTensor(x + 1, x.clone()).requires_grad_().log().sum().backward()
+    elif sys.argv[1] == "sharded weight":
+        distributed.fsdp.fully_shard(model, mesh=mesh)
+        (model(x) * 0).sum().sqrt().backward()
+        torch.optim.AdamW(model.parameters(), foreach=True).step()
+    else:
+        weight = nn.Parameter(TwoTensor(x.clone(), x.clone()))
+        weight.sqrt().sum().backward()
+        with torch.no_grad():
+            weight -= weight.grad
+    distributed.destroy_process_group()
+"""
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -46,3 +72,13 @@ def test_fsdp_and_tensor_parallelism_keep_their_results_and_the_ops_on_each_shar
 
     faulty = watch(project, sys.executable, "train.py", "wrong", env=LOOPBACK)
     assert (faulty.code, faulty.cases["workload[cpu]"]["values"]["op"]) == (1, "aten.tanh")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+@pytest.mark.parametrize("name", ["parallel loss", "wrapped loss", "sharded weight", "wrapped weight"])
+def test_a_nan_is_found_in_a_loss_or_a_weight_that_wraps_other_tensors(project, name):
+    project.write("train.py", NOT_FINITE)
+    done = watch(project, sys.executable, "train.py", name, env=LOOPBACK)
+    assert (done.code, done.outcomes["job"], done.cases["job"]["warnings"]) == (1, "passed", []), done.stderr
+    assert ("reached the loss" if "loss" in name else "reached a weight") in done.cases["workload[cpu]"]["message"]

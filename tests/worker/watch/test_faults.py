@@ -132,11 +132,38 @@ def greedy(weight):
 
 
 def greedy_by_max(weight):
-    weight.detach().neg().sqrt().max(0).indices.item()
+    token = weight.detach().neg().sqrt().max(0).indices
+    nn.functional.embedding(token, torch.ones(4, 2))
 
 
 def beam_search(weight):
-    weight.detach().neg().sqrt().topk(2).indices // 2
+    tokens = weight.detach().neg().sqrt().topk(2).indices // 2
+    nn.functional.embedding(torch.cat([tokens, tokens]), torch.ones(4, 2))
+
+
+def greedy_by_sorting(weight):
+    tokens = weight.detach().neg().sqrt().argsort(descending=True)[:1]
+    nn.functional.embedding(tokens, torch.ones(4, 2))
+
+
+def given_its_gradient(weight):
+    weight.neg().sqrt().sum().backward(torch.tensor(1.0))
+
+
+def differentiated_by_grad(weight):
+    torch.autograd.grad(weight.neg().sqrt().sum(), weight, torch.tensor(1.0))
+
+
+def complex_slope(weight):
+    (parameter := nn.Parameter(torch.zeros(4, dtype=torch.cfloat))).sum().sqrt().real.backward()
+    torch.optim.SGD([parameter], 0.1).step()
+
+
+def mended_in_part(weight):
+    wrong = weight.detach().neg().sqrt()
+    with torch.no_grad():
+        weight.copy_(wrong)[:2].nan_to_num_()
+        torch.zeros_like(weight), weight[:2].sin()
 
 
 @pytest.mark.parametrize(
@@ -151,6 +178,11 @@ def beam_search(weight):
         (greedy, "exp", "reached the choice of a token"),
         (greedy_by_max, "sqrt", "reached the choice of a token"),
         (beam_search, "sqrt", "reached the choice of a token"),
+        (greedy_by_sorting, "sqrt", "reached the choice of a token"),
+        (given_its_gradient, "sqrt", "reached the loss"),
+        (differentiated_by_grad, "sqrt", "reached the loss"),
+        (complex_slope, "div", "reached a weight"),
+        (mended_in_part, "sqrt", "reached a weight"),
     ],
 )
 def test_the_first_nan_or_infinity_is_the_models_with_its_op_and_line(watched, job, op, fate):
@@ -188,7 +220,9 @@ HANDED_ON = {
     "to NumPy": lambda ratios: np.nanmean(ratios.numpy()),
     "as a number": lambda ratios: math.isnan(ratios.mean().item()),
     "as a list": lambda ratios: [one for one in ratios.tolist() if not math.isnan(one)],
-    "as the largest": lambda ratios: math.isnan(ratios.max(0).values.item()),
+    "as the largest": lambda ratios: math.isnan(ratios.max().item()),
+    "ranked and then tested": lambda ratios: ratios.topk(2).values.isnan(),
+    "as a loss that is tested": lambda ratios: nn.functional.l1_loss(ratios, torch.ones(3)).isfinite(),
     "printed": str,
     "half overwritten": lambda ratios: ratios[:1].fill_(1),
 }
@@ -205,8 +239,92 @@ def test_a_nan_that_a_right_op_made_and_the_job_hands_on_is_only_listed(watched,
     assert headline(case).endswith("a NaN or an infinity left by aten.div")
 
 
-def test_the_loss_of_a_batch_with_no_targets_may_be_read_and_skipped(watched):
-    assert not watched(lambda: nn.functional.cross_entropy(torch.randn(2, 3), torch.full((2,), -100)).item()).faults
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_the_loss_of_a_batch_with_no_targets_may_be_read_and_skipped(watched, smoothing):
+    loss = partial(nn.functional.cross_entropy, torch.randn(2, 3), torch.full((2,), -100), label_smoothing=smoothing)
+    assert not watched(lambda: loss().item()).faults
+
+
+LOSS_FUNCTIONS = {
+    "one op": lambda scores: nn.functional.mse_loss(scores, torch.ones(2, 3)),
+    "soft targets": lambda scores: nn.CrossEntropyLoss()(scores, torch.ones(2, 3) / 3),
+    "kl_div": lambda scores: nn.functional.kl_div(scores, torch.ones(2, 3) / 3, reduction="batchmean"),
+    "l1_loss": lambda scores: nn.functional.l1_loss(scores, torch.ones(2, 3)),
+}
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.numpy])
+@pytest.mark.parametrize("name", LOSS_FUNCTIONS)
+def test_a_nan_in_the_loss_of_an_evaluation_is_a_fault_however_it_is_read(watched, name, read):
+    fault = only_fault(watched(lambda: read(LOSS_FUNCTIONS[name](torch.full((2, 3), -1.0).sqrt()))))
+    assert (fault.op, fault.blame) == ("aten.sqrt", "model")
+    assert "reached the loss" in fault.message
+
+
+def test_a_loss_for_each_sample_is_a_fault_only_if_its_nan_is_read(watched):
+    def losses():
+        return nn.functional.l1_loss(torch.tensor([-1.0, 1]).sqrt(), torch.ones(2), reduction="none")
+
+    assert not watched(lambda: (losses().nanmean().item(), np.nanmean(losses().numpy()))).faults
+    assert "reached the loss" in only_fault(watched(lambda: losses().mean().item())).message
+
+
+def test_a_nan_in_the_data_of_an_evaluation_is_a_fault_though_healthy_training_follows(watched):
+    data = torch.full((2, 3), math.nan)
+    for batches in ([], [torch.randn(2, 4)]):
+        fault = only_fault(watched(lambda: (LOSS_FUNCTIONS["l1_loss"](data).item(), steps(*batches))))  # noqa: B023
+        assert "it was in the job's data" in fault.message
+
+
+def test_a_dry_run_may_read_its_loss(watched):
+    unset = torch.full((2, 3), math.nan, requires_grad=True)
+
+    def job():
+        for _ in range(3):
+            (loss := LOSS_FUNCTIONS["l1_loss"](unset)).backward()
+            loss.item()
+        steps(torch.randn(2, 4))
+
+    (case,) = device_cases(watched(job), {})
+    assert (case.outcome.value, case.warnings) == ("passed", ())
+
+
+RANKINGS = {"max": lambda x: x.max(0), "topk": lambda x: x.topk(2), "sort": lambda x: x.sort(descending=True)}
+
+
+@pytest.mark.parametrize("name", RANKINGS)
+def test_a_ranked_nan_is_a_warning_unless_the_job_tests_for_it(watched, name):
+    def ranked():
+        return RANKINGS[name](torch.arange(-1.0, 2).sqrt())
+
+    def filtered():
+        values, indices = ranked()
+        nn.functional.embedding(indices[~values.isnan()], torch.ones(3, 2))
+
+    (case,) = device_cases(watched(lambda: ranked().indices.tolist()), {})
+    assert (case.outcome.value, len(case.warnings), list(case.values["not_finite"])) == ("passed", 1, ["aten.sqrt"])
+    (case,) = device_cases(watched(filtered), {})
+    assert (case.outcome.value, case.warnings) == ("passed", ())
+
+
+MENDING = {
+    "in place": lambda weight: weight.mul_(0.02).clamp_(-2, 2),
+    "by a mask": lambda weight: weight.masked_fill_(weight.isinf(), 0),
+    "by a copy": lambda weight: weight.copy_(weight.nan_to_num(0, 2, -2)),
+    "by new data": lambda weight: setattr(weight, "data", weight.clamp(-2, 2)),
+    "by a new draw": lambda weight: weight.normal_(),
+}
+
+
+@pytest.mark.parametrize("way", [*MENDING, None])
+def test_an_initialisation_may_write_an_infinity_to_a_weight_if_it_takes_it_out_again(watched, way):
+    def job():
+        for weight in [nn.Parameter(torch.linspace(-1, 1, 5)) for _ in range(3)]:
+            with torch.no_grad():
+                MENDING.get(way, id)(weight.erfinv_())
+
+    findings = watched(job)
+    assert (findings.troubles, {fault.op for fault in findings.faults}) == ({}, set() if way else {"aten.erfinv_"})
 
 
 @pytest.mark.parametrize(("op", "size"), [("div", 9), ("div", 2**21), ("div_", 9), ("div_", 2**21)])
