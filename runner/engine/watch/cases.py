@@ -22,24 +22,25 @@ NO_TORCH = (
 def device_cases(findings: Findings, machine: dict[str, Any]) -> list[CaseResult]:
     """A process without a rank, such as a launcher, counts for the lowest."""
     faults, merged, by_rank = findings.faults, _merged_places(findings), _work_by_rank(findings)
-    cases = []
+    cases: list[CaseResult] = []
+    idle_cases: list[CaseResult] = []
     for (rank, device), parts in sorted(
         merged.items(), key=lambda item: (item[0][0] or 0, item[0][1] == "cpu", item[0])
     ):
         tallies = [findings.devices[part] for part in parts if part in findings.devices]
         own = [fault for fault in faults if (fault.rank, fault.device) in parts]
         case = _of_device(device, tallies, by_rank[rank][device], own, findings)
-        # A rank that only draws its random numbers on the CPU has nothing there to verify.
-        idle = case.outcome is Outcome.SKIPPED and not case.warnings and len(merged) > 1
+        # A rank that only draws random numbers or copies its batches on the CPU has nothing there to verify.
+        idle = case.outcome is Outcome.SKIPPED and not case.warnings
         if case.outcome is Outcome.PASSED:
             case = _if_covered(case, by_rank[rank])
         if loose := [one for one in findings.loose if (one.rank, one.device) in parts and not own]:
             case = _with_not_finite(case, loose)
         if own:
             case = replace(case, diagnoses=diagnoses(case.message, device, findings.torch, machine))
-        cases += [] if idle else [ranked(case, rank)]
-    if cases:
-        return cases
+        (idle_cases if idle else cases).append(ranked(case, rank))
+    if cases or idle_cases:
+        return cases or idle_cases
     why = "the job ran no op of torch" if findings.torch else NO_TORCH
     return [CaseResult(CHECK, SUITE, CHECK, Outcome.SKIPPED, "auto", message=f"nothing was checked: {why}")]
 
@@ -58,7 +59,8 @@ def job_case(findings: Findings, code: int, stopped: bool, seconds: float) -> Ca
         f"runner failed at {doing}, and left that out: {text.splitlines()[-1]}" for doing, text in troubles
     )
     shares = [share for devices in _work_by_rank(findings).values() if (share := of_rank(devices)) is not None]
-    values = {"exit_code": code, "coverage": min(shares, default=0.0)}
+    computed = any(tally.computed for tally in findings.devices.values())
+    values = {"exit_code": code, "coverage": min(shares, default=0.0) if computed else 0.0}
     case = CaseResult("job", SUITE, "job", outcome, seconds=seconds, message=message, values=values)
     return ranked(replace(case, warnings=warnings, stderr="\n".join(findings.troubles.values())), lowest_rank(findings))
 
@@ -119,8 +121,9 @@ def _of_device(
     times = sum((findings.times[process] for process in set().union(*(t.processes for t in tallies))), Counter[str]())
     own_time = max(times["seconds"] - times["cost"], 1e-9)
     error, limit = max((tally.closest for tally in tallies), key=lambda p: p[1] and p[0] / p[1], default=(0, 0))
+    computed = any(tally.computed for tally in tallies)
     values = {
-        "coverage": work.coverage or 0.0,
+        "coverage": (computed and work.coverage) or 0.0,
         "ops": counts["ops"],
         "distinct": counts["distinct"],
         "distinct_seen": counts["seen"],
@@ -144,7 +147,8 @@ def _of_device(
     )
     if not faults:
         nothing = f"inconclusive: nothing that ran on {device} could be checked"
-        return case if counts["ops"] else replace(case, outcome=Outcome.SKIPPED, message=nothing)
+        nothing += ", apart from ops that only copy or fill" if counts["ops"] else ""
+        return case if computed else replace(case, outcome=Outcome.SKIPPED, message=nothing)
     first = next((fault for fault in faults if fault.blame), faults[0])
     others = ", ".join(dict.fromkeys(fault.op for fault in faults if fault.op != first.op))
     reproducers = [fault.reproducer for fault in (first, *faults) if fault.reproducer]

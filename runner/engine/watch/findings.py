@@ -40,6 +40,11 @@ class Tally:
     work: dict[tuple[int, float], Work] = field(default_factory=dict)  # the latest total of each process
     processes: set[int] = field(default_factory=set)
 
+    @property
+    def computed(self) -> bool:
+        """Whether an op was compared that does more than copy or fill."""
+        return self.counts["ops"] > self.counts["copies"]
+
     def add(self, process: int, facts: dict[str, Any]) -> None:
         self.processes.add(process)
         self.name = facts.get("name", self.name)

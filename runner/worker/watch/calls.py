@@ -16,7 +16,7 @@ from runner.worker.verify.definitions import NoReference
 from runner.worker.verify.exact import position
 from runner.worker.verify.op_arguments import described, map_arguments, named_results, tensors_among
 from runner.worker.verify.op_check import Check, Place, Sample
-from runner.worker.verify.op_info import ADDING, FUSED_LAYERS, OpInfo, Role
+from runner.worker.verify.op_info import ADDING, COPYING, FUSED_LAYERS, OpInfo, Role
 from runner.worker.verify.op_record import record_of
 from runner.worker.watch.faults import versions_of
 from runner.worker.watch.nonfinite import CHOOSING, NAN, PARTIAL, Origin
@@ -146,6 +146,7 @@ class Call:
             watch.journal.count(self.device, "distinct", not self.seen.tries)
             watch.schedule.checked(self.seen, check.telling, check.why_not)
         if check.measures and not check.why_not:
+            watch.journal.count(self.device, "copies", self.info.name in COPYING)
             watch.journal.compared(self.device, name, worst(*check.measures))
 
     def _cancels(self, check: Check) -> bool:

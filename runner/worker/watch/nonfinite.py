@@ -117,7 +117,9 @@ class Trails:
         """Remember where the parameters among an op's arguments keep their values."""
         for value in values:
             if isinstance(value, Tensor) and value.requires_grad and _is_parameter(value):
-                self._weights.update(tensor.untyped_storage() for tensor in _floats(local_tensors(value)))
+                for tensor in local_tensors(value):
+                    if tensor.layout is torch.strided:
+                        self._weights.add(tensor.untyped_storage())
 
     def carried(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[Origin]:
         """Before an op runs: where the NaN and infinities that it is given came from, the likeliest cause first."""
@@ -275,7 +277,7 @@ def local_tensors(tensor: Tensor) -> list[Tensor]:
 
 def called_from(file: str, function: Callable[[str], object] = bool) -> bool:
     """Whether this thread is within a file or folder of torch's, in a function whose name passes the test."""
-    path = os.path.join(TORCH, *file.split("/"))
+    path = TORCH + os.sep + file.replace("/", os.sep)
     codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
     return any(code.co_filename.startswith(path) and function(code.co_name) for code in codes)
 

@@ -301,12 +301,11 @@ class Watch:
             Sight.ALL.take()
 
     def _look_at_loss(self, loss: Tensor, scaled: bool) -> None:
-        source, device = self.sources.here, _device_of([loss], {})
-        size = self.trails.of_loss(
-            loss,
-            scaled,
-            lambda what, _: Origin("backward", "backward()", what, source().detached(), device, False, False),
-        )
+        def origin(what: str, made: bool) -> Origin:
+            source = self.sources.here().detached()
+            return Origin("backward", "backward()", what, source, _device_of([loss], {}), made, backward=False)
+
+        size = self.trails.of_loss(loss, scaled, origin)
         if size > GROWTH * self._largest_loss or self.budget.opening:
             self._alarm = self._alarm if self.budget.opening else self._quiet
             self._largest_loss = max(size, self._largest_loss)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from runner.engine.watch.cases import device_cases
+from runner.engine.watch.cases import device_cases, job_case
 from runner.testing import faulty
 from runner.worker import compat
 from runner.worker.verify.op_check import Check
@@ -83,6 +83,15 @@ def test_an_op_that_is_only_ever_excused_is_not_verified_until_a_call_of_its_kin
     with faulty("sin", lambda result: result.nan_to_num(1)):
         assert "aten.sin" in case_of(watched(lambda: [unknown.sin() for _ in range(9)])).values["not_verified"]
         assert_all_verified(watched(lambda: [x.sin() for x in [unknown] * 9 + [known] * 9], overhead=0))
+
+
+def test_a_job_that_only_copies_is_not_verified(watched):
+    findings = watched(lambda: torch.cat([torch.randn(4).clone(), torch.zeros(4)]).double())
+    assert (case_of(findings).outcome.value, case_of(findings).values["coverage"]) == ("skipped", 0)
+    assert job_case(findings, 0, False, 1).values["coverage"] == 0
+    assert_all_verified(watched(lambda: torch.randn(4).clone().sin()))
+    with faulty("clone"):
+        assert case_of(watched(lambda: torch.randn(4).clone())).outcome.value == "failed"
 
 
 def test_right_zeros_are_verified_and_do_not_end_the_checks_of_their_kind(watched):
