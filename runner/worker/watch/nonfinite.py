@@ -126,7 +126,7 @@ class Trails:
         self.note_weights(args)
         if not (self._origins or self._choices):
             return []
-        if info.name == "embedding" and (chosen := self._chosen(args[1:2])):
+        if info.name in ("embedding", READING) and (chosen := self._chosen(args[:2])):
             self._found(chosen, TOKEN)
         given = [(self._origins.get(t.untyped_storage()), t) for t in _floats(_read(info, args, kwargs))]
         kinds = [(origin, tensor, kind_of(tensor)) for origin, tensor in given if origin and tensor.numel()]

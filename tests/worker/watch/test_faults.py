@@ -431,3 +431,9 @@ def test_memory_that_nothing_has_set_is_no_fault(watched):
         weight.half().clone().copy_(torch.ones(8))
 
     assert not watched(job).faults
+
+
+@pytest.mark.parametrize("name", RANKINGS)
+def test_an_index_that_is_read_from_a_ranking_of_nan_is_the_choice_of_a_token(watched, name):
+    findings = watched(lambda: RANKINGS[name](torch.arange(-1.0, 2).sqrt()).indices.flatten()[0].item())
+    assert "the choice of a token" in only_fault(findings).message
