@@ -26,7 +26,7 @@ class Fault:
     blame: str = ""
     example: str = ""  # the file from which a reproducer can be made
     loose: bool = False  # a NaN or an infinity that has reached nothing that matters, and so is only noted
-    unproven: bool = False  # the op that made it could not be shown to be right
+    warning: bool = False  # it may matter after all, or the op that made it could not be shown to be right
     reproducer: str = ""
     known_fault: str = ""  # the fault of torch that it looks like, by its name
 
@@ -39,6 +39,11 @@ class Tally:
     excused: dict[str, str] = field(default_factory=dict)  # the first mismatch of each op that is no fault, and why
     work: dict[tuple[int, float], Work] = field(default_factory=dict)  # the latest total of each process
     processes: set[int] = field(default_factory=set)
+
+    @property
+    def computed(self) -> bool:
+        """Whether an op was compared that does more than copy or fill."""
+        return self.counts["ops"] > self.counts["copies"]
 
     def add(self, process: int, facts: dict[str, Any]) -> None:
         self.processes.add(process)

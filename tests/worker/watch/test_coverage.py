@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from runner.engine.watch.cases import device_cases
+from runner.engine.watch.cases import device_cases, job_case
 from runner.testing import faulty
 from runner.worker import compat
 from runner.worker.verify.op_check import Check
@@ -83,6 +83,15 @@ def test_an_op_that_is_only_ever_excused_is_not_verified_until_a_call_of_its_kin
     with faulty("sin", lambda result: result.nan_to_num(1)):
         assert "aten.sin" in case_of(watched(lambda: [unknown.sin() for _ in range(9)])).values["not_verified"]
         assert_all_verified(watched(lambda: [x.sin() for x in [unknown] * 9 + [known] * 9], overhead=0))
+
+
+def test_a_job_that_only_copies_is_not_verified(watched):
+    findings = watched(lambda: torch.cat([torch.randn(4).clone(), torch.zeros(4)]).double())
+    assert (case_of(findings).outcome.value, case_of(findings).values["coverage"]) == ("skipped", 0)
+    assert job_case(findings, 0, False, 1).values["coverage"] == 0
+    assert_all_verified(watched(lambda: torch.randn(4).clone().sin()))
+    with faulty("clone"):
+        assert case_of(watched(lambda: torch.randn(4).clone())).outcome.value == "failed"
 
 
 def test_right_zeros_are_verified_and_do_not_end_the_checks_of_their_kind(watched):
@@ -196,6 +205,73 @@ def test_ops_with_packed_weights_are_seen_and_keep_their_results(project):
     assert (done.stdout, done.cases["job"]["warnings"]) == (python(project, "run.py").stdout, [])
     assert "quantized.linear_prepack" in done.cases["workload[cpu]"]["values"]["not_verified"]
     assert done.outcomes["job"] == "passed"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_an_op_that_torch_looks_up_as_it_is_imported_is_named(project):
+    job = "import torch; x = torch.randn(8, 8); torch.ops.mkldnn._linear_pointwise(x, x, None, 'relu', [], '')"
+    done = watch(project, sys.executable, "-c", job)
+    assert (done.code, done.cases["workload[cpu]"]["values"]["not_verified"]) == (3, {"mkldnn._linear_pointwise": 1})
+
+
+@pytest.mark.slow
+def test_a_wrong_quantized_op_is_caught_in_a_loaded_torchscript_model(project):
+    project.write(
+        "save.py",
+        """
+        import torch
+        model = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(16, 16)))
+        torch.jit.save(torch.jit.script(model), "model.pt")
+        """,
+    )
+    project.write(
+        "run.py",
+        """
+        import sys, torch
+        if sys.argv[1:]:
+            library = torch.library.Library("quantized", "IMPL")
+            library.impl("linear_dynamic", lambda x, *_: x.clone(), "CPU")
+        print(torch.jit.load("model.pt")(torch.linspace(0, 1, 64).view(4, 16)).tolist())
+        """,
+    )
+    assert python(project, "save.py").returncode == 0
+    healthy = watch(project, sys.executable, "run.py")
+    assert (healthy.outcomes["job"], healthy.stdout) == ("passed", python(project, "run.py").stdout)
+    assert healthy.code != 1
+    wrong = watch(project, sys.executable, "run.py", "wrong")
+    assert (wrong.code, wrong.cases["workload[cpu]"]["values"]["op"]) == (1, "quantized.linear_dynamic")
+
+
+NATIVE = 'torch._C._dispatch_library("DEF", "mine", "")'  # as TORCH_LIBRARY does in C++
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("library", "then"),
+    [
+        ('torch.library.Library("mine", "DEF")', ""),
+        (NATIVE, "ctypes.CDLL(torch._C.__file__)"),
+        (NATIVE, "import colorsys; x.neg()"),
+    ],
+    ids=["defined in Python", "in a shared library", "in an extension module"],
+)
+def test_a_custom_op_is_named_though_python_never_looks_it_up(project, library, then):
+    project.write(
+        "run.py",
+        f"""
+        import ctypes, torch
+        (x := torch.ones(4)).neg()
+        library = {library}
+        library.define("same(Tensor x) -> Tensor")
+        kernels = torch.library.Library("mine", "IMPL")
+        kernels.impl("same", lambda x: torch.from_numpy(x.numpy().copy()), "CPU")
+        {then}
+        torch._C._dispatch_call_boxed(torch._C._dispatch_find_schema_or_throw("mine::same", ""), x)
+        """,
+    )
+    done = watch(project, sys.executable, "run.py")
+    assert "mine.same" in done.cases["workload[cpu]"]["values"]["not_verified"], done.stderr
 
 
 @pytest.mark.standin
