@@ -16,7 +16,7 @@ from functools import cache, partial
 from typing import Any
 
 from runner import Failure, Skip
-from runner.core.faults import EXERCISED_OPS
+from runner.core.process.faults import EXERCISED_OPS
 from runner.testing import run_check
 from runner.worker.backends import open_backend
 from runner.worker.faults.one_op import spoiling

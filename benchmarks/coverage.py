@@ -27,11 +27,11 @@ from runner.worker.backends import Backend, open_backend
 from runner.worker.checks.kernels.families import FAMILIES, table
 from runner.worker.checks.kernels.sweep import Sweep
 from runner.worker.checks.kernels.table import Op
-from runner.worker.dtypes import PRECISIONS, Precision
 from runner.worker.models import load_model
 from runner.worker.models.inputs import Arguments
-from runner.worker.modes import Ops, tensors_in
-from runner.worker.verify.op_info import Role, info_of
+from runner.worker.pytorch.dtypes import PRECISIONS, Precision
+from runner.worker.pytorch.modes import Ops, tensors_in
+from runner.worker.verify.op.traits import Role, traits_of
 
 LAYERS = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 DECODER = {**LAYERS, "num_key_value_heads": 2, "vocab_size": 99}
@@ -89,7 +89,7 @@ def suite_models(tags: tuple[str, ...]) -> dict[str, Callable[[], Workload]]:
 def computes(op: Any) -> bool:
     """Not a view, an allocation or a question about dtypes. Reading a value back counts."""
     reads = op is torch.ops.aten._local_scalar_dense.default
-    return reads or info_of(op).role not in (Role.NOTHING, Role.COMPOSITE)
+    return reads or traits_of(op).role not in (Role.NOTHING, Role.COMPOSITE)
 
 
 def noting(found: set[Any]) -> Ops:

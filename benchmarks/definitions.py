@@ -18,8 +18,8 @@ from pathlib import Path
 import torch
 from torch.nn import functional as F
 
-from runner.worker.modes import Ops
-from runner.worker.verify.definitions import definition_of
+from runner.worker.pytorch.modes import Ops
+from runner.worker.verify.references.definitions import definition_of
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.worker.verify.defined import Compared, backward

@@ -9,8 +9,8 @@ from collections import defaultdict
 from dataclasses import replace
 
 from runner.core.documents.problems import SuiteError
-from runner.core.listener import Listener
 from runner.core.results import CaseResult, Outcome
+from runner.core.results.listener import Listener
 from runner.engine.interrupts import catching_interrupts
 from runner.engine.selftest import shortened
 from runner.engine.supervisor import Supervisor

@@ -23,8 +23,8 @@ from unittest.mock import patch
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from runner.core.faults import FAULTS, ONE_OP  # noqa: E402
-from runner.core.listener import Listener  # noqa: E402
+from runner.core.process.faults import FAULTS, ONE_OP  # noqa: E402
+from runner.core.results.listener import Listener  # noqa: E402
 from runner.engine import selftest  # noqa: E402
 from runner.engine.health.pool import Terms  # noqa: E402
 from runner.engine.health.run import LEAST_PATIENCE  # noqa: E402

@@ -11,7 +11,7 @@ from collections import defaultdict
 from runner.worker.backends import open_backend
 from runner.worker.checks.kernels.families import FAMILIES, table
 from runner.worker.checks.kernels.sweep import Sweep
-from runner.worker.dtypes import PRECISIONS
+from runner.worker.pytorch.dtypes import PRECISIONS
 
 
 def main() -> int:

@@ -22,10 +22,10 @@ from runner.machine import inventory
 from runner.suite.plan import Request
 from runner.suite.planner import make_plan
 from runner.worker.backends import open_backend
-from runner.worker.isolation import isolated
+from runner.worker.isolation.case_state import isolated
 from runner.worker.main import import_check
 from runner.worker.models import Demand, load_model
-from runner.worker.modes import Ops
+from runner.worker.pytorch.modes import Ops
 
 __all__ = ["faulty", "run_check"]
 

@@ -9,8 +9,8 @@ from importlib import import_module
 from types import ModuleType
 
 from runner.cli import conventions
-from runner.core.collector import uncollected
-from runner.core.signals import held_back
+from runner.core.process.collector import uncollected
+from runner.core.process.signals import held_back
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from runner import __version__
 from runner.cli.conventions import CONVENTIONS, DEFAULT
-from runner.core.redaction import Redactor
+from runner.core.secrets.redaction import Redactor
 from runner.report.destinations import DEFAULT_JUNIT
 
 SUITE = "a suite's path, or the name of a ready suite"

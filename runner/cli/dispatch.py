@@ -6,8 +6,8 @@ from argparse import ArgumentParser, Namespace
 from runner.cli import load
 from runner.cli.arguments import build_parser
 from runner.core.documents.problems import SuiteError
+from runner.core.process.signals import let_through
 from runner.core.results import ExitCode
-from runner.core.signals import let_through
 from runner.report import kinds
 from runner.report.destinations import DEFAULT_JUNIT
 from runner.report.outputs import DestinationError, Output, why

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from runner.cli.arguments import DEFAULT_DEADLINE, Refusal, build_parser
 from runner.cli.conventions import CONVENTIONS, meant
+from runner.core.reasons.trouble import Trouble
 from runner.core.resources import SUITES
-from runner.core.trouble import Trouble
 from runner.engine.deadline import Deadline, backstop, briefly
 from runner.engine.health.run import HealthRun
 from runner.engine.interrupts import Stop, catching_interrupts

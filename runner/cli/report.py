@@ -7,8 +7,8 @@ from pathlib import Path
 
 from runner.cli.shared import destinations_from, refuse
 from runner.core.documents.problems import SuiteError
-from runner.core.redaction import Redactor
 from runner.core.results import ExitCode, Results
+from runner.core.secrets.redaction import Redactor
 from runner.report import fleet, kinds
 from runner.report.console import console_listener
 from runner.report.merge import contains, merge

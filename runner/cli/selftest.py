@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from runner.cli import selftest_summary as summary
 from runner.cli.shared import claim_json, request_from, show
-from runner.core.listener import Listener
 from runner.core.results import CaseResult, ExitCode
+from runner.core.results.listener import Listener
 from runner.engine.interrupts import catching_interrupts
 from runner.engine.selftest import run_trial
 from runner.report import kinds

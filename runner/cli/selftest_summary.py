@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from runner.core.faults import FAULTS, ONE_OP, ONE_OP_DESCRIPTION
+from runner.core.process.faults import FAULTS, ONE_OP, ONE_OP_DESCRIPTION
 from runner.core.results import ExitCode
 from runner.engine.selftest import FaultResult, Trial, Verdict
 from runner.report.text import VERDICTS, tally

@@ -6,8 +6,8 @@ from argparse import Namespace
 from collections.abc import Iterable
 from typing import Any
 
-from runner.core.redaction import Redactor
 from runner.core.results import ExitCode
+from runner.core.secrets.redaction import Redactor
 from runner.report.destinations import FORMATS, Destinations
 from runner.report.kinds import Kind
 from runner.report.outputs import Output

@@ -24,7 +24,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from runner.core.blame import Blame
+from runner.core.reasons.blame import Blame
 from runner.core.resources import SCHEMAS
 
 if TYPE_CHECKING:

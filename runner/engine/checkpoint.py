@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timezone
 
-from runner.core.listener import Listener
 from runner.core.results import UNFINISHED, CaseResult, Diagnosis, Host, Outcome, Results
+from runner.core.results.listener import Listener
 from runner.engine.world import World
 from runner.report.destinations import Destinations
 from runner.report.outputs import DestinationError

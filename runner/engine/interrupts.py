@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from runner.core.process.signals import STOPPING, WARNINGS, let_through
+from runner.core.reasons.trouble import Trouble
 from runner.core.results import ExitCode
-from runner.core.signals import STOPPING, WARNINGS, let_through
-from runner.core.trouble import Trouble
 from runner.engine.deadline import Deadline
 
 

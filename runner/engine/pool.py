@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.accelerators.targets import UNNUMBERED, WHOLE_MACHINE
-from runner.core.process import Worker
-from runner.core.protocol import Ending, Reply
+from runner.core.process.protocol import Ending, Reply
+from runner.core.process.worker import Worker
 from runner.engine.world import World
 from runner.suite.plan import Case
 from runner.suite.registry import Process

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from runner.core.documents.problems import Problem, Problems, Source
-from runner.core.stored_files import OverLimit
+from runner.core.stored.reading import OverLimit
 from runner.report.outputs import DestinationError
 from runner.report.records import files_of, path_of, read_description
 from runner.suite.plan import Case, Plan

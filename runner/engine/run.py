@@ -8,8 +8,8 @@ from json import dumps
 from typing import TYPE_CHECKING, Any
 
 from runner.core.documents.problems import SuiteError
-from runner.core.listener import Listener
 from runner.core.results import CaseResult, ExitCode, Outcome, Results
+from runner.core.results.listener import Listener
 from runner.engine.checkpoint import Recorder, begin
 from runner.engine.deadline import Deadline
 from runner.engine.interrupts import Stop, catching_interrupts

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from runner.core.faults import EXERCISED, EXERCISED_OPS, FAULTS, ONE_OP, SURVEY, SURVEY_OPS
-from runner.core.listener import Listener
+from runner.core.process.faults import EXERCISED, EXERCISED_OPS, FAULTS, ONE_OP, SURVEY, SURVEY_OPS
 from runner.core.results import CaseResult, ExitCode, Outcome, Results
+from runner.core.results.listener import Listener
 from runner.engine.interrupts import Stop
 from runner.engine.supervisor import Supervisor
 from runner.suite.plan import Case, Plan

@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 
 from runner.accelerators.targets import answers_for_machine
-from runner.core.listener import Listener
-from runner.core.protocol import Ending, Reply
+from runner.core.process.protocol import Ending, Reply
+from runner.core.reasons.trouble import Trouble
 from runner.core.results import CaseResult, Host, Outcome, Results
-from runner.core.trouble import Trouble
+from runner.core.results.listener import Listener
 from runner.engine import troubles
 from runner.engine.applicability import why_not_applicable
 from runner.engine.interrupts import Stop

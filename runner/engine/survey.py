@@ -2,8 +2,8 @@
 
 from runner.accelerators.targets import read_target
 from runner.core.documents.problems import Problem, Source, SuiteError
-from runner.core.listener import Listener
 from runner.core.results import Results
+from runner.core.results.listener import Listener
 from runner.engine.interrupts import catching_interrupts
 from runner.engine.supervisor import Supervisor
 from runner.suite.plan import Case, Entry, Plan, Request

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from runner.accelerators.targets import answers_for_machine
-from runner.core.blame import Blame
-from runner.core.protocol import Ending, Reply
+from runner.core.process.protocol import Ending, Reply
+from runner.core.reasons.blame import Blame
+from runner.core.reasons.trouble import PROOF, Trouble
 from runner.core.results import CaseResult, Outcome
-from runner.core.trouble import PROOF, Trouble
 from runner.engine.pool import Env, Target
 from runner.machine.reconcile import reconcile, weigh
 from runner.suite.conditions import on_reported, unmet

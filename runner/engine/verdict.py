@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from runner.core.protocol import Ending, Reply
+from runner.core.process.protocol import Ending, Reply
+from runner.core.reasons.trouble import Trouble
 from runner.core.results import CaseResult, Outcome
-from runner.core.trouble import Trouble
 from runner.suite.conditions import unmet
 from runner.suite.plan import Entry
 

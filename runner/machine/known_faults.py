@@ -15,7 +15,7 @@ import yaml
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from runner.core.excuses import ErrorSize, Finding
+from runner.core.reasons.excuses import ErrorSize, Finding
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import sys
 import time
 from typing import TextIO, cast
 
-from runner.core.listener import Listener
 from runner.core.results import CaseResult, Difference, Outcome, Results
+from runner.core.results.listener import Listener
 from runner.report.destinations import Destinations
 from runner.report.groups import failing_hosts, problems
 from runner.report.peers import odd_ones

@@ -9,9 +9,9 @@ from importlib import import_module
 from itertools import combinations
 from pathlib import Path
 
-from runner.core.redaction import Redactor
+from runner.core.reasons.trouble import Trouble
 from runner.core.results import Difference, Results
-from runner.core.trouble import Trouble
+from runner.core.secrets.redaction import Redactor
 from runner.report import kinds
 from runner.report.outputs import STDOUT, DestinationError, Output
 from runner.report.streams import Stopped

@@ -7,8 +7,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from runner.core.documents.problems import Problem, Source, SuiteError, quote
+from runner.core.reasons.trouble import Trouble
 from runner.core.results import CaseResult, Host, Outcome, Results
-from runner.core.trouble import Trouble
 from runner.report.states import State, Verdict, verdict
 
 SILENT_HOST = "silent-host"  # the check of the error that stands in for a host's fresh results

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
-from runner.core.rank_names import named
+from runner.core.reasons.trouble import Trouble
 from runner.core.results import LOST_RANK, UNFINISHED, CaseResult, ExitCode, Host, Outcome, Results
-from runner.core.trouble import Trouble
+from runner.core.results.rank_names import named
 
 MISSING = "missing-rank"  # the check of the error that stands in for a rank's results
 OTHER_SUITE = "other-suite"  # that of the error of a rank that did not run what the others ran

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from runner.core.stored_files import Limits
+from runner.core.stored.reading import Limits
 from runner.report.kinds import Kind
 from runner.report.outputs import Output
 

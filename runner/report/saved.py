@@ -8,9 +8,9 @@ from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
 from runner import __version__
-from runner.core.redaction import Redactor
 from runner.core.results import ExitCode, Outcome, Results
-from runner.core.stored_files import Limits, OverLimit
+from runner.core.secrets.redaction import Redactor
+from runner.core.stored.reading import Limits, OverLimit
 
 FORMAT = 1
 LIMITS = Limits(size=2**30, depth=100, pipes=True)

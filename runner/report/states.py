@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from runner.core.blame import Blame
+from runner.core.reasons.blame import Blame
+from runner.core.reasons.trouble import PROOF, Trouble
 from runner.core.results import CaseResult, Outcome
-from runner.core.trouble import PROOF, Trouble
 from runner.report.text import printable
 
 LINE_BYTES = 79  # with its end, the 80 that node-problem-detector keeps

@@ -4,8 +4,8 @@ import re
 from collections import Counter, defaultdict
 from typing import Any
 
-from runner.core.redaction import ESCAPE_SEQUENCE
 from runner.core.results import CaseResult, ExitCode, Host, Outcome, Place, Results
+from runner.core.secrets.redaction import ESCAPE_SEQUENCE
 from runner.core.units import format_bytes
 
 UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")

@@ -12,8 +12,8 @@ from runner.core.documents.nodes import Node
 from runner.core.documents.problems import Problem, Problems, Source, quote, suggest
 from runner.core.documents.reader import Reader
 from runner.core.documents.schema import suite_schema
-from runner.core.redaction import Redactor
 from runner.core.resources import ready_suites
+from runner.core.secrets.redaction import Redactor
 from runner.suite.models import ModelSpec, builtin_models, read_model
 from runner.suite.secrets import learn_fields, learn_value
 from runner.suite.variables import Variables

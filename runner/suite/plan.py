@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from runner.core.redaction import Redactor
+from runner.core.secrets.redaction import Redactor
 from runner.suite.registry import CheckSpec
 
 DEFAULT_TIMEOUT = 300.0

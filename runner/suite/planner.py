@@ -10,7 +10,7 @@ from runner.accelerators.targets import read_target
 from runner.core.documents import limits
 from runner.core.documents.nodes import Node
 from runner.core.documents.problems import Problem, Problems, Source, SuiteError, quote, suggest
-from runner.core.redaction import Redactor
+from runner.core.secrets.redaction import Redactor
 from runner.suite.entries import Setting, read_entry, unused_models
 from runner.suite.files import Files, SuiteFile
 from runner.suite.plan import Case, Plan, Request, each_of

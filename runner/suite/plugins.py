@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-from runner.core.protocol import Ending
+from runner.core.process.protocol import Ending
 
 ENTRY_POINT_GROUP = "runner.checks"
 IMPORT_TIMEOUT = 120.0
@@ -28,7 +28,7 @@ def installed_plugins() -> tuple[Origin, ...]:
 
 def describe(origin: Origin, env: dict[str, str], stopped: Callable[[], object]) -> dict[str, dict[str, Any]]:
     """The schema of each check that the plugin registers."""
-    from runner.core.process import Worker
+    from runner.core.process.worker import Worker
 
     with Worker(env, stopped) as worker:
         reply = worker.call({"op": "describe", "origin": origin}, IMPORT_TIMEOUT)

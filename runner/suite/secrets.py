@@ -6,8 +6,8 @@ from functools import cache
 
 from runner.core.documents.nodes import Node
 from runner.core.documents.problems import Source, SuiteError
-from runner.core.redaction import Redactor
-from runner.core.secrets import CREDENTIAL, LIKELY
+from runner.core.secrets.detection import CREDENTIAL, LIKELY
+from runner.core.secrets.redaction import Redactor
 
 # `name: value` on a line, for a file that is too broken to be read as a tree.
 PAIR = re.compile(r"""([\w.-]{1,80})["']?[ \t]*[:=](?=[ \t]*(?:"([^"\n]+)|'([^'\n]+)|([^\s,{}\[\]]+)))""")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from runner.core.documents.problems import Problem, Source, SuiteError, quote, suggest
-from runner.core.rank_names import without_rank
+from runner.core.results.rank_names import without_rank
 from runner.suite.plan import Case, Request
 
 SEE_NAMES = "`runner list SUITE` shows the names"

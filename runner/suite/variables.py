@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from runner.core.documents import limits
 from runner.core.documents.nodes import Node
 from runner.core.documents.problems import Problems, quote, suggest
-from runner.core.redaction import Redactor
+from runner.core.secrets.redaction import Redactor
 from runner.suite.secrets import learn_value
 
 # `$${` is a literal `${`. A fallback may itself hold one variable.

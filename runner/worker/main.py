@@ -16,17 +16,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from runner.core.capture import unlink_while_open
-from runner.core.collector import uncollected
 from runner.core.contract import REGISTERED, Blaming, CannotCheck, Context, Failure, Skip, Values
-from runner.core.protocol import MARK, Ending
+from runner.core.process.capture import unlink_while_open
+from runner.core.process.collector import uncollected
+from runner.core.process.protocol import MARK, Ending
+from runner.core.reasons.trouble import Trouble
 from runner.core.resources import PACKAGE
-from runner.core.trouble import Trouble
-from runner.worker.device_errors import trouble_of
-from runner.worker.imports import import_check
-from runner.worker.isolation import isolated
-from runner.worker.pulse import pulsing
-from runner.worker.tenancy import Declined, Tenancy
+from runner.worker.health.heartbeat import pulsing
+from runner.worker.isolation.case_state import isolated
+from runner.worker.isolation.reuse import Declined, WorkerReuse
+from runner.worker.pytorch.device_errors import trouble_of
+from runner.worker.user_modules import import_check
 
 if TYPE_CHECKING:
     from runner.worker.backends import Backend
@@ -47,7 +47,7 @@ class Session:
         self._backend: Backend | None = None  # of the request at hand
         self._opened: dict[str, Backend] = {}  # one, unless a single process holds all the devices
         self._machine: dict[str, Any] = {}
-        self._tenancy = Tenancy()
+        self._tenancy = WorkerReuse()
 
     def send(self, message: dict[str, Any]) -> None:
         line = MARK + json.dumps(plain(message)).encode() + b"\n"
@@ -117,8 +117,8 @@ class Session:
             if self._backend:
                 stack.enter_context(_warning_of_fallbacks(ctx, self._backend))
             if options.get("model"):
+                from runner.core.process.progress import showing_progress
                 from runner.worker.models import Demand, load_model
-                from runner.worker.verify.progress import showing_progress
 
                 if target and not request.get("unusable"):
                     backend()  # a model that names its device as it is built must get this case's
@@ -153,7 +153,7 @@ def _opened(request: dict[str, Any], report: Callable[..., None]) -> "Backend":
 
     if "sharing" not in request:
         return open_backend(request["target"], report)
-    from runner.worker.sharing import open_politely
+    from runner.worker.health.sharing import open_politely
 
     return open_politely(request["target"], report, **request["sharing"])
 

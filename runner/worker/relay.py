@@ -15,8 +15,8 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from runner.core.protocol import CLOSE, LINGER, NEW_STORE
-from runner.core.signals import STOPPING
+from runner.core.process.protocol import CLOSE, LINGER, NEW_STORE
+from runner.core.process.signals import STOPPING
 
 CHUNK = 2**20  # the store refuses a value of more than 8 MiB
 POLL = 0.1

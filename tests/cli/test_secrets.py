@@ -7,7 +7,7 @@ import pytest
 
 import runner
 from runner.cli import main
-from runner.core.listener import Listener
+from runner.core.results.listener import Listener
 from runner.engine.records import with_records
 from runner.engine.run import execute
 from runner.report import saved

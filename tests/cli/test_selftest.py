@@ -4,7 +4,7 @@ import os
 import pytest
 
 from runner.cli import selftest_summary as summary
-from runner.core.faults import FAULTS, ONE_OP
+from runner.core.process.faults import FAULTS, ONE_OP
 from runner.core.results import CaseResult, ExitCode, Outcome, Results
 from runner.engine.selftest import FaultResult, Trial, shortened
 
@@ -106,4 +106,4 @@ def test_no_variable_is_tried_as_the_cause_of_a_planted_fault(project, monkeypat
     monkeypatch.setenv("PYTHONPATH", str(project.folder / "site"), prepend=os.pathsep)
     _, faults = selftest(project, suite="checks: [{check: forward, model: mlp, targets: cpu}]")
     assert faults["scaled-op"]["verdict"] == "caught"
-    assert "worker.main" in starts.read_text() and "verify.example" not in starts.read_text()
+    assert "worker.main" in starts.read_text() and "explain.saved_call" not in starts.read_text()

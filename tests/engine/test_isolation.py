@@ -10,13 +10,13 @@ import pytest
 import torch
 from torch import nn
 
-from runner.core.process import Worker
+from runner.core.process.worker import Worker
 from runner.suite.plan import Request
 from runner.suite.planner import make_plan
 from runner.testing import run_check
-from runner.worker import compat
-from runner.worker.modes import Calls, Ops, unchanged
-from runner.worker.residue import Snapshot
+from runner.worker.isolation.leftovers import Snapshot
+from runner.worker.pytorch import compat
+from runner.worker.pytorch.modes import Calls, Ops, unchanged
 
 MODEL = """
     import os, torch

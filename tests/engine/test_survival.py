@@ -11,8 +11,8 @@ import psutil
 import pytest
 from junitparser import JUnitXml
 
-from runner.core.process import POLL, Worker
-from runner.core.signals import STOPPING
+from runner.core.process.signals import STOPPING
+from runner.core.process.worker import POLL, Worker
 
 
 def wait_for(condition):

@@ -12,7 +12,7 @@ import pytest
 
 import runner
 from runner.cli import main
-from runner.core import stored_files
+from runner.core.stored import reading
 from runner.report import html, junit, kinds, markdown, saved
 from runner.report.merge import merge
 from runner.report.outputs import DestinationError, Output, write_new
@@ -209,14 +209,14 @@ def test_a_file_that_is_mounted_into_a_container_is_written_in_place(project):
 
 @linux
 def test_saved_results_have_limits_of_size_and_depth(project, capsys, monkeypatch):
-    monkeypatch.setattr(stored_files, "WRITER_WAIT", 0)
+    monkeypatch.setattr(reading, "WRITER_WAIT", 0)
     os.truncate(project.write("large.json", "{"), saved.LIMITS.size + 1)
     project.write("deep.json", saved.render(run(case(values={"a": json.loads("[" * 200 + "]" * 200)}))))
     os.mkfifo("pipe")
     refusals = {"large.json": "at most 1 GiB", "deep.json": "100 levels", "/dev/zero": "not JSON", "pipe": "not JSON"}
     for path, why in refusals.items():
         assert main(["report", path]) == 2 and why in capsys.readouterr().err
-    monkeypatch.setattr(saved, "LIMITS", replace(saved.LIMITS, size=3 * stored_files.CHUNK))
+    monkeypatch.setattr(saved, "LIMITS", replace(saved.LIMITS, size=3 * reading.CHUNK))
     with pytest.raises(saved.NotResults, match="at most 3 MiB"):
         saved.load("/dev/urandom")
 

@@ -1,7 +1,7 @@
 import pytest
 
+from runner.core.reasons.trouble import PROOF, Trouble
 from runner.core.results import Diagnosis
-from runner.core.trouble import PROOF, Trouble
 from runner.report.states import State, verdict
 from tests.report.records import ERROR, FAILED, MARKUP, SKIPPED, case
 

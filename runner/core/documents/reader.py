@@ -15,7 +15,7 @@ from runner.core.documents import scalars
 from runner.core.documents.nodes import Node
 from runner.core.documents.problems import Problems, quote, suggest
 from runner.core.documents.schema import Schema, types_of
-from runner.core.workload import read_calls
+from runner.core.stored.workload import read_calls
 
 INVALID: Any = object()  # a value whose error has been reported
 Trail = tuple[str | int, ...]

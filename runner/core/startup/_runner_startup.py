@@ -103,7 +103,7 @@ def _start(finder: Finder, folder: str) -> None:
         import traceback
 
         with contextlib.suppress(OSError, ImportError), open(os.path.join(folder, "journal.jsonl"), "a") as journal:  # noqa: PTH118, PTH123
-            trouble = finder.load("core.redaction").Redactor()(traceback.format_exc())
+            trouble = finder.load("core.secrets.redaction").Redactor()(traceback.format_exc())
             line = json.dumps({"trouble": trouble, "doing": "starting", "process": os.getpid()})
             journal.write(f"\n{line}\n")
 

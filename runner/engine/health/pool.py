@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from runner.core.protocol import Ending, Reply
-from runner.core.trouble import WHEN_REPEATED, Trouble
-from runner.core.watchdog import Patience
+from runner.core.process.protocol import Ending, Reply
+from runner.core.process.watchdog import Patience
+from runner.core.reasons.trouble import WHEN_REPEATED, Trouble
 from runner.engine.pool import Env, Key, Pool, Target
 from runner.engine.world import World
 from runner.suite.plan import DEFAULT_TIMEOUT, Case

@@ -12,12 +12,12 @@ from datetime import datetime, timezone
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
-from runner.core.collector import uncollected
 from runner.core.documents.problems import SuiteError
-from runner.core.listener import Listener
-from runner.core.redaction import Redactor
+from runner.core.process.collector import uncollected
+from runner.core.reasons.trouble import Trouble
 from runner.core.results import CaseResult, Host, Outcome, Results
-from runner.core.trouble import Trouble
+from runner.core.results.listener import Listener
+from runner.core.secrets.redaction import Redactor
 from runner.engine.checkpoint import unfinished
 from runner.engine.deadline import Deadline
 from runner.engine.health.lock import Locked, alone

@@ -3,10 +3,10 @@
 import threading
 from dataclasses import replace
 
-from runner.core.listener import Listener
-from runner.core.protocol import Ending, Reply
+from runner.core.process.protocol import Ending, Reply
+from runner.core.reasons.trouble import PROOF, WHEN_REPEATED, Trouble
 from runner.core.results import CaseResult, Outcome
-from runner.core.trouble import PROOF, WHEN_REPEATED, Trouble
+from runner.core.results.listener import Listener
 from runner.engine import troubles
 from runner.engine.health.pool import Terms, WaryPool, computes_on_cpu, repeated
 from runner.engine.interrupts import Stop

@@ -5,9 +5,9 @@ import uuid
 from dataclasses import replace
 from typing import Any
 
-from runner.core.listener import Listener
-from runner.core.rank_names import named
 from runner.core.results import ExitCode, Results
+from runner.core.results.listener import Listener
+from runner.core.results.rank_names import named
 from runner.engine.interrupts import Stop
 from runner.engine.ranks.launcher import Launch
 from runner.engine.ranks.link import Link, Message

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import IO, Any
 
-from runner.core.protocol import CLOSE, LINGER, NEW_STORE
+from runner.core.process.protocol import CLOSE, LINGER, NEW_STORE
 from runner.core.resources import PACKAGE
 from runner.engine.ranks.launcher import Launch
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from runner.core.rank_names import with_rank
 from runner.core.results import CaseResult, ExitCode, Host, Outcome
+from runner.core.results.rank_names import with_rank
 from runner.engine.interrupts import Stop
 from runner.engine.ranks.launcher import Launch
 from runner.engine.ranks.link import Link, Message

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from runner.core.rank_names import named, with_rank
 from runner.core.results import CaseResult, Diagnosis, ExitCode, Host, Outcome, Results
+from runner.core.results.rank_names import named, with_rank
 from runner.engine.ranks.link import Message
 from runner.report import saved
 from runner.report.merge import merge

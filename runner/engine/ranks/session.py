@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 
 from runner.core.documents.problems import SuiteError
-from runner.core.listener import Listener
 from runner.core.results import CaseResult, ExitCode, Host, Outcome, Results
+from runner.core.results.listener import Listener
 from runner.engine.checkpoint import Checkpoint, Recorder, begin, unfinished
 from runner.engine.interrupts import Stop
 from runner.engine.ranks.launcher import Launch

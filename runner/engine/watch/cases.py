@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from runner.core.rank_names import with_rank
 from runner.core.results import CaseResult, Diagnosis, Outcome
+from runner.core.results.rank_names import with_rank
 from runner.engine.watch.coverage import ENOUGH, Work, of_rank
 from runner.engine.watch.findings import Fault, Findings, Tally, Where
 from runner.machine.diagnose import diagnose_op

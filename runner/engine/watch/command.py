@@ -11,8 +11,8 @@ from datetime import datetime, timezone
 from functools import cache, partial
 from typing import TextIO, cast
 
-from runner.core.redaction import Redactor
 from runner.core.results import CaseResult, ExitCode, Host, Outcome, Results
+from runner.core.secrets.redaction import Redactor
 from runner.core.watching import Settings
 from runner.engine.checkpoint import STILL_RUNNING, begin
 from runner.engine.interrupts import catching_interrupts

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from runner.core.excuses import Cause, WhyNot
+from runner.core.reasons.excuses import Cause, WhyNot
 
 ENOUGH = 0.5  # with less coverage than this, a job is not verified
 

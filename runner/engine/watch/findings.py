@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from runner.core.blame import Blame
-from runner.core.excuses import ErrorSize, Finding
-from runner.core.workload import Workload
+from runner.core.reasons.blame import Blame
+from runner.core.reasons.excuses import ErrorSize, Finding
+from runner.core.stored.workload import Workload
 from runner.engine.watch.coverage import Work
 
 Where = tuple[int | None, str]  # a rank and a device
@@ -97,7 +97,7 @@ class Findings:
         if "trouble" in record:
             self.troubles.setdefault(record["doing"], record["trouble"])
         if "call" in record:
-            self.workload.add(record["call"], record["device"], record["telling"])
+            self.workload.add(record["call"], record["device"], record["informative"])
         if "excused" in record:
             own = self.devices.setdefault((rank, record["device"]), Tally())
             own.excused.setdefault(record["op"], record["excused"])

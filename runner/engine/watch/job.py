@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
-from runner.core.signals import STOPPING, held_back, let_through
+from runner.core.process.signals import STOPPING, held_back, let_through
 
 RELAYED = (*STOPPING, *(getattr(signal, name) for name in ("SIGQUIT", "SIGALRM") if hasattr(signal, name)))
 ECHO = 0.1  # seconds within which a signal that was sent to the whole group has reached the witness too

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import IO
 
-from runner.core.redaction import Redactor
+from runner.core.secrets.redaction import Redactor
 from runner.core.watching import DECLINED, SESSION, cipher, in_any_python
 from runner.engine.watch.findings import Fault
 from runner.report.outputs import why, write_new
@@ -75,7 +75,9 @@ class Reproducers:
         try:
             encrypted = example.with_suffix(".process")
             like = json.loads(cipher(encrypted.read_bytes(), self._key, encrypted))
-            command = in_any_python(like["python"], "worker.watch.reproducer", str(example), str(faults[0].error))
+            command = in_any_python(
+                like["python"], "worker.verify.explain.reproducer", str(example), str(faults[0].error)
+            )
             env = {name: value for name, value in like["env"].items() if name != SESSION}
             log = tempfile.TemporaryFile()  # noqa: SIM115  # it has no name, so a kill leaves nothing of it
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}

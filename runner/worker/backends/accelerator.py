@@ -12,9 +12,9 @@ import torch
 
 from runner.accelerators.hardware import tables
 from runner.core.contract import Skip
-from runner.worker import compat
 from runner.worker.backends.base import Backend, Memory
 from runner.worker.backends.family import accelerator_type
+from runner.worker.pytorch import compat
 
 IN_TREE = ("cpu", "cuda", "mps", "xpu", "xla")
 

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 
 from runner.accelerators.arithmetic import Arithmetic
 from runner.core.contract import Failure, Skip
-from runner.worker import compat
 from runner.worker.backends.fallbacks import announced_fallbacks
 from runner.worker.backends.family import Family
 from runner.worker.backends.op_trace import OpTrace, Work
 from runner.worker.backends.refusal import is_refusal
-from runner.worker.flags import preserved_flags
-from runner.worker.modes import Ops, tensors_in
+from runner.worker.pytorch import compat
+from runner.worker.pytorch.flags import preserved_flags
+from runner.worker.pytorch.modes import Ops, tensors_in
 
 if TYPE_CHECKING:
     from torch.nn.attention import SDPBackend

@@ -14,7 +14,7 @@ from torch import nn
 from runner.core.trusted import trusted
 from runner.machine.memory import host_memory
 from runner.worker.backends.base import Backend, Memory
-from runner.worker.flags import preserved_flags
+from runner.worker.pytorch.flags import preserved_flags
 
 if TYPE_CHECKING:
     from torch.nn.attention import SDPBackend

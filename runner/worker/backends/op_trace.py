@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.worker.compat import tree_leaves, tree_map_only
-from runner.worker.modes import Ops
+from runner.worker.pytorch.compat import tree_leaves, tree_map_only
+from runner.worker.pytorch.modes import Ops
 
 Work = Callable[[], dict[str, Tensor]]  # reads tensors that stay where they are, and returns its results by name
 

@@ -11,7 +11,7 @@ import torch
 from runner.accelerators.arithmetic import Arithmetic
 from runner.accelerators.hardware import devices_per_chip, function_errors
 from runner.core.contract import Failure, Skip
-from runner.core.trouble import Trouble
+from runner.core.reasons.trouble import Trouble
 from runner.machine.tpu import tpu_chips, tpus
 from runner.worker.backends.accelerator import OutOfTree
 from runner.worker.backends.base import Backend, Memory

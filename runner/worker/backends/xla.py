@@ -15,9 +15,9 @@ from runner.accelerators.arithmetic import Arithmetic
 from runner.core.contract import Failure
 from runner.machine.memory import host_memory
 from runner.machine.tpu import tpu_chips
-from runner.worker import compat
 from runner.worker.backends.base import Backend, Graph, Memory, Work
-from runner.worker.modes import Calls
+from runner.worker.pytorch import compat
+from runner.worker.pytorch.modes import Calls
 
 
 def import_xla() -> Any:

@@ -1,10 +1,9 @@
 from runner.core.contract import Context, Failure, Values, check
-from runner.core.trouble import Trouble
-from runner.worker.dtypes import PRECISIONS
+from runner.core.reasons.trouble import Trouble
 from runner.worker.models import Model
-from runner.worker.verify.gradients import gradient_values, missing_gradients
-from runner.worker.verify.model import Scrutiny, require_match, run_model
-from runner.worker.verify.passes import PassOptions
+from runner.worker.pytorch.dtypes import PRECISIONS
+from runner.worker.verify.float64 import PassOptions
+from runner.worker.verify.model import CheckOptions, gradient_values, missing_gradients, run_model, verify_pass
 
 
 @check("autocast")
@@ -22,8 +21,8 @@ def autocast(
     precision = PRECISIONS[dtype or ctx.backend.half()]
     ctx.report(dtype=precision.name)
     options = PassOptions(precision, gradients=True, autocast=True)
-    scrutiny = Scrutiny(ops, layers, tuple(surrogate))
-    actual, watcher = run_model(ctx, model, options, scrutiny)
+    check_options = CheckOptions(ops, layers, tuple(surrogate))
+    actual, observer = run_model(ctx, model, options, check_options)
     ctx.report(**gradient_values(model, actual))
     if actual.dtypes.isdisjoint(ctx.backend.autocast_dtypes(model.held, precision.dtype)):
         raise Failure(
@@ -31,7 +30,7 @@ def autocast(
             f"or model {model.name!r} has no op that it casts",
             trouble=Trouble.SETUP,
         )
-    values = require_match(ctx, model, options, actual, watcher, scrutiny)
+    values = verify_pass(ctx, model, options, actual, observer, check_options)
     if missing := missing_gradients(ctx, model, actual, unused):
         ctx.warn(missing)  # the reference has none either, so the precision is not at fault
     return values

@@ -1,9 +1,8 @@
 from runner.core.contract import Context, Failure, Values, check
-from runner.worker.dtypes import PRECISIONS
 from runner.worker.models import Model
-from runner.worker.verify.gradients import gradient_values, missing_gradients
-from runner.worker.verify.model import Scrutiny, require_match, run_model
-from runner.worker.verify.passes import PassOptions
+from runner.worker.pytorch.dtypes import PRECISIONS
+from runner.worker.verify.float64 import PassOptions
+from runner.worker.verify.model import CheckOptions, gradient_values, missing_gradients, run_model, verify_pass
 
 
 @check("backward")
@@ -12,10 +11,10 @@ def backward(
 ) -> Values:
     """Every trainable parameter must get a finite gradient that matches float64 on the CPU."""
     options = PassOptions(PRECISIONS[dtype], gradients=True)
-    scrutiny = Scrutiny(ops, layers, tuple(surrogate))
-    actual, watcher = run_model(ctx, model, options, scrutiny)
+    check_options = CheckOptions(ops, layers, tuple(surrogate))
+    actual, observer = run_model(ctx, model, options, check_options)
     ctx.report(**gradient_values(model, actual))
-    values = require_match(ctx, model, options, actual, watcher, scrutiny)
+    values = verify_pass(ctx, model, options, actual, observer, check_options)
     if missing := missing_gradients(ctx, model, actual, unused):
         raise Failure(missing)
     return values

@@ -1,9 +1,9 @@
 from torch import Tensor, nn
 
 from runner.core.contract import Context, Failure, Values, check
-from runner.worker.compat import inner_tensors
 from runner.worker.models import Model
-from runner.worker.verify.exact import same_bits
+from runner.worker.pytorch.compat import inner_tensors
+from runner.worker.verify.compare import same_bits
 
 
 @check("place")

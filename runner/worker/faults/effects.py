@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.worker.compat import tree_map_only
+from runner.worker.pytorch.compat import tree_map_only
 
 Kernel = Callable[..., Any]
 Strike = Callable[[Kernel, tuple[Any, ...]], Any]  # given the healthy kernel and its arguments, returns the result

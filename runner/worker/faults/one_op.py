@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from runner.core.faults import EXERCISED_OPS
+from runner.core.process.faults import EXERCISED_OPS
 from runner.core.trusted import is_trusted, trusted
 from runner.worker.backends import Backend
-from runner.worker.modes import Ops
-from runner.worker.verify.op_arguments import named_results
-from runner.worker.verify.op_info import Role, info_of
+from runner.worker.pytorch.modes import Ops
+from runner.worker.verify.op import Role, named_results, traits_of
 
 FACTOR = 1.02
 
@@ -18,7 +17,7 @@ def spoiling(wanted: str | None, backend: Callable[[], Backend | None], report: 
     seen: list[str] = []
 
     def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        returned, name, info = op(*args, **kwargs), str(op.overloadpacket), info_of(op)
+        returned, name, info = op(*args, **kwargs), str(op.overloadpacket), traits_of(op)
         if is_trusted() or name in seen or wanted not in (None, name) or info.role is not Role.COMPUTES:
             return returned
         first, target = next(iter(named_results(info, args, kwargs, returned).values()), None), backend()

@@ -14,14 +14,14 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from runner.core.faults import EXERCISED, SURVEY
+from runner.core.process.faults import EXERCISED, SURVEY
 from runner.core.trusted import is_trusted, trusted
-from runner.worker import compat
 from runner.worker.backends import BACKENDS, Backend, Graph
 from runner.worker.backends.base import Work
-from runner.worker.compat import DispatchKey, DispatchKeySet
 from runner.worker.faults.effects import KERNEL_FAULTS, UPDATES, Kernel
 from runner.worker.faults.one_op import spoiling
+from runner.worker.pytorch import compat
+from runner.worker.pytorch.compat import DispatchKey, DispatchKeySet
 
 STALE = "stale-replay"
 
@@ -48,8 +48,8 @@ def planted(name: str, backend: Callable[[], Backend | None], report: Callable[.
         if op_name:
             stack.enter_context(spoiling(None if name == SURVEY else op_name, backend, report))
         if name != SURVEY:  # only the verdict is wanted: on XLA each layer is compiled, and a new process has no fault
-            stack.enter_context(patch("runner.worker.verify.model.locate", return_value=([], "")))
-            stack.enter_context(patch("runner.worker.verify.blame.right_in_a_new_process", return_value=None))
+            stack.enter_context(patch("runner.worker.verify.model.verdict.locate", return_value=([], "")))
+            stack.enter_context(patch("runner.worker.verify.explain.blame.right_in_a_new_process", return_value=None))
         yield
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.worker import compat
-from runner.worker.modes import Run, tensors_in
+from runner.worker.pytorch import compat
+from runner.worker.pytorch.modes import Run, tensors_in
 
 
 def on_copies(

@@ -15,8 +15,8 @@ from runner.core.units import format_bytes
 from runner.machine.memory import capped, host_memory
 from runner.worker.backends import Backend
 from runner.worker.backends.refusal import is_out_of_memory
-from runner.worker.dtypes import PRECISIONS, dtype_name
 from runner.worker.models.model import main_dtype
+from runner.worker.pytorch.dtypes import PRECISIONS, dtype_name
 
 SHARE = 0.9  # of the host's free memory: the rest is for other processes
 WORTH_SIZING = 0.1  # of that: a model which has grown so far as it is built may not stop in time

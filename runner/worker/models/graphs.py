@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from runner.core.contract import CannotCheck
-from runner.worker import compat
 from runner.worker.models.inputs import Arguments
+from runner.worker.pytorch import compat
 
 ANCHOR = "device_anchor"  # an empty buffer, which goes wherever the module does
 FLOATS = {5: torch.float16, 6: torch.float32, 15: torch.bfloat16}  # by their numbers in TorchScript

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from runner.worker.compat import tree_leaves, tree_map_only
-from runner.worker.dtypes import DTYPES
+from runner.worker.pytorch.compat import tree_leaves, tree_map_only
+from runner.worker.pytorch.dtypes import DTYPES
 
 ON_HOST = "_stays_on_host"
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.core.trusted import trusted
-from runner.worker import compat
+from runner.worker.pytorch import compat
 
 LARGE = 2**16  # elements of a tensor
 LARGE_MODEL = 2**24  # elements in such tensors; a smaller model is simply copied

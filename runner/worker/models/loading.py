@@ -15,10 +15,9 @@ import torch
 from packaging.version import Version
 from torch import nn
 
-from runner.core.collector import uncollected
 from runner.core.contract import CannotCheck
+from runner.core.process.collector import uncollected
 from runner.core.trusted import trusted
-from runner.worker.imports import make_importable
 from runner.worker.models.builtin import build_builtin
 from runner.worker.models.footprint import COPIES, Demand, Weights, growing, sized_on_meta
 from runner.worker.models.graphs import load_graph, movable
@@ -28,6 +27,7 @@ from runner.worker.models.model import CASTS, Model
 from runner.worker.models.on_host import on_host
 from runner.worker.models.pretrained_inputs import Feed
 from runner.worker.models.quantised import activation_quantisation, has_packed_weights
+from runner.worker.user_modules import make_importable
 
 CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")  # where training scripts keep the weights
 WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+")  # of DistributedDataParallel and torch.compile

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from runner.worker import compat
-from runner.worker.flags import preserved_flags
 from runner.worker.models.copies import on_copies
-from runner.worker.modes import Calls, Run, unchanged
+from runner.worker.pytorch import compat
+from runner.worker.pytorch.flags import preserved_flags
+from runner.worker.pytorch.modes import Calls, Run, unchanged
 
 HOST = torch.device("cpu")
 LEGACY_TYPE = re.compile(r"torch\.\w+\.(\w+Tensor)")  # such as torch.cuda.FloatTensor

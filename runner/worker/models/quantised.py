@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from runner.core.trusted import trusted
-from runner.worker.compat import plain_torch
 from runner.worker.models.graphs import text_of_graphs
+from runner.worker.pytorch.compat import plain_torch
 
 # Where torchao's tensors say that a product also quantises its other operand.
 OF_ACTIVATIONS = ("act_quant_kwargs", "activation_quantization", "input_quant_func")

@@ -15,17 +15,16 @@ from runner.core.trusted import trusted
 from runner.machine.packages import packages
 from runner.report.outputs import DestinationError
 from runner.worker.checks.generate import decoding_of
-from runner.worker.checks.generate.decoding import TOKENS, Way
-from runner.worker.dtypes import dtype_name
+from runner.worker.checks.generate.decoding import CHOSEN_TOKENS, Way
 from runner.worker.models import Model
 from runner.worker.models.inputs import Arguments
 from runner.worker.models.outputs import select_outputs
+from runner.worker.pytorch.dtypes import dtype_name
 from runner.worker.record.moved import LIMIT, movement, unseen_by
 from runner.worker.record.stored import Record, Unusable, read, write
 from runner.worker.record.trace import Trace, trace_of, with_weights
-from runner.worker.verify.compare import worst
-from runner.worker.verify.end_to_end import GRADIENT
-from runner.worker.verify.exact import same_values
+from runner.worker.verify.compare import same_values, worst
+from runner.worker.verify.whole_pass import GRADIENT
 
 
 @dataclass(frozen=True)
@@ -82,9 +81,9 @@ class Recording:
     def _subject(self, options: dict[str, Any]) -> Model:
         model: Model = options["model"]
         if self.keeps != "steps":
-            return replace(model, given=model.inputs(), kept={})
+            return replace(model, given=model.inputs())
         decoding = decoding_of(model, options["new_tokens"])
-        return decoding.forced_to(model.kept.get(TOKENS, torch.zeros(0))).as_reference(Way.UNCACHED)
+        return decoding.forced_to(CHOSEN_TOKENS.get(model, torch.zeros(0))).as_reference(Way.UNCACHED)
 
     def _compare(
         self, ctx: Context, record: Record, case: dict[str, Any], model: Model, gradients: bool
@@ -146,9 +145,9 @@ def _replaying(ctx: Context, model: Model, record: Record, made: bool) -> Model:
     if record.case["given"].get("prompts") and not same_values(now["input_ids"], record.inputs["input_ids"]):
         ctx.warn("the prompts now give other tokens than when they were recorded; the recorded ones were compared")
     if made or record.case["keeps"] == "steps":
-        return replace(model, given=Arguments((), record.inputs), kept={})
+        return replace(model, given=Arguments((), record.inputs))
     recorded = {id(tensor): record.inputs[name] for name, tensor in now.items()}
-    return replace(model, given=inputs.map(lambda tensor: recorded.get(id(tensor), tensor)), kept={})
+    return replace(model, given=inputs.map(lambda tensor: recorded.get(id(tensor), tensor)))
 
 
 def _versions(model: Model) -> dict[str, str]:

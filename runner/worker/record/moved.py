@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from runner.worker.dtypes import PRECISIONS
 from runner.worker.models import Model
+from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.record.stored import Unusable
 from runner.worker.record.trace import JUDGED, UNDER, Sketch, Trace, cutoffs_in, module_of, trace_of, with_weights
-from runner.worker.verify.compare import WIDEST, Comparison, Measure, defect, measure, within
-from runner.worker.verify.end_to_end import GRADIENT
+from runner.worker.verify.compare import MAX_LIMIT, Comparison, Measure, defect, measure, within
+from runner.worker.verify.whole_pass import GRADIENT
 
 # Tables and initial weights are made in float32, so even the reference may move by that much between two builds.
 LIMIT = PRECISIONS["fp32"].layer_limit
@@ -95,7 +95,7 @@ def _judged(old: Trace, new: Trace, rounded: Trace) -> Comparison:
             else:
                 found = _measured(section, name, old, new, rounded, LIMIT).named(prefix + name)
                 # A gradient that is zero but for rounding has no limit either, and proves nothing.
-                measures.append(replace(found, inconclusive=found.ok and found.limit > WIDEST))
+                measures.append(replace(found, inconclusive=found.ok and found.limit > MAX_LIMIT))
     return Comparison(tuple(measures))
 
 

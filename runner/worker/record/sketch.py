@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from runner.worker.verify.exact import as_real
-from runner.worker.verify.lazy import Lazy
+from runner.worker.verify.compare import as_real
+from runner.worker.verify.float64 import Lazy
 
 SIDE = 8
 PIECE = 2**18  # elements that are read at a time

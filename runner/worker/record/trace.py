@@ -14,20 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from runner.core.trusted import trusted
-from runner.worker.compat import plain_torch
-from runner.worker.dtypes import PRECISIONS
 from runner.worker.models import Model
 from runner.worker.models.inputs import Arguments
 from runner.worker.models.outputs import select_outputs, split_outputs
-from runner.worker.modes import Run
+from runner.worker.pytorch.compat import plain_torch
+from runner.worker.pytorch.dtypes import PRECISIONS
+from runner.worker.pytorch.modes import Run
 from runner.worker.record.sketch import HUGE, checksum_of, sketch_of, weights
-from runner.worker.verify.end_to_end import GRADIENT
-from runner.worker.verify.exact import as_real
-from runner.worker.verify.lazy import Lazy
-from runner.worker.verify.passes import PassOptions, directions
-from runner.worker.verify.reference import in_float64
-from runner.worker.verify.rounding import Rounding
-from runner.worker.verify.sizes import sizes_of
+from runner.worker.verify.compare import as_real, sizes_of
+from runner.worker.verify.float64 import Lazy, PassOptions, Rounding, in_float64, loss_weights
+from runner.worker.verify.whole_pass import GRADIENT
 
 SECTIONS = ("outputs", "gradients", "modules", "backward", "weights", "integers", "inliers")
 JUDGED = {"outputs": "", "gradients": GRADIENT}  # the sections that can fail a case, and how their tensors' names start
@@ -69,9 +65,8 @@ def trace_of(model: Model, gradients: bool, known: Trace | None = None, rounded:
         note("gradients", name, gradient)
         trace["backward"][f"{name.rpartition('.')[0]} {name}"] = trace["gradients"][name]
 
-    fields = {name: getattr(model, name) for name in Model.__dataclass_fields__}
     only = None if known is None else set(known["outputs"])
-    traced = _Traced(**fields, inner=model, trace=trace, only=only, note=note)
+    traced = _Traced.like(model, inner=model, trace=trace, only=only, note=note)
     result = in_float64(traced, options, receive=receive, rounding=_Float32(options) if rounded else None)
     for name, buffer in (result.buffers or {}).items():
         note("outputs", name, buffer)
@@ -134,7 +129,7 @@ def _note(section: dict[str, Sketch], name: str, tensor: Tensor) -> None:
             section[name] = Sketch(list(tensor.shape), sketch_of(tensor))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Traced(Model):
     """Its one output is a loss."""
 
@@ -161,7 +156,7 @@ class _Traced(Model):
                     direction = weights(name, *real.shape) / (real.numel() or 1) ** 0.5
                 loss = loss + (real * direction).sum()
         with plain_torch():  # the reference weighs each output by one of torch's random numbers
-            weight = float(directions({"loss": loss}, self.seed)["loss"])
+            weight = float(loss_weights({"loss": loss}, self.seed)["loss"])
         return {"loss": loss / weight}
 
     def _hooked(self, module: nn.Module) -> ExitStack:

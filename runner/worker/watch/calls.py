@@ -9,15 +9,25 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from runner.core.excuses import Cause
-from runner.worker import compat
-from runner.worker.verify.compare import worst
-from runner.worker.verify.definitions import NoReference
-from runner.worker.verify.exact import position
-from runner.worker.verify.op_arguments import described, map_arguments, named_results, tensors_among
-from runner.worker.verify.op_check import Check, Place, Sample
-from runner.worker.verify.op_info import ADDING, COPYING, FUSED_LAYERS, OpInfo, Role
-from runner.worker.verify.op_record import record_of
+from runner.core.reasons.excuses import Cause
+from runner.worker.pytorch import compat
+from runner.worker.verify.compare import position, worst
+from runner.worker.verify.op import (
+    ADDING,
+    COPYING,
+    FUSED_LAYERS,
+    CallCheck,
+    OpTraits,
+    Place,
+    Role,
+    Sampling,
+    describe_call,
+    map_arguments,
+    named_results,
+    record_of,
+    tensors_among,
+)
+from runner.worker.verify.references import NoReference
 from runner.worker.watch.faults import versions_of
 from runner.worker.watch.nonfinite import CHOOSING, NAN, PARTIAL, Origin
 from runner.worker.watch.precision import asked_for
@@ -41,20 +51,20 @@ OF_ITS_INPUTS = (Cause.NOT_FINITE_INPUT, Cause.UNDEFINED, Cause.OUT_OF_RANGE)
 @dataclass(slots=True)
 class Call:
     watch: "Watch"
-    info: OpInfo
+    traits: OpTraits
     args: Any
     kwargs: dict[str, Any]
     device: torch.device
     seen: Seen | None = None
     reason: Reason | None = None
-    check: Check | None = None
+    check: CallCheck | None = None
     record: dict[str, Any] | None = None
     versions: Any = ()
     carried: Any = None  # the origins of the NaN and infinities that it is given; None if its results are not looked at
     before: Any = None  # its first argument, as it was
 
     def prepare(self, scanning: bool) -> None:
-        watch, info = self.watch, self.info
+        watch, traits = self.watch, self.traits
         if self.reason and self.reason is not Reason.TWICE:
             self.check = self._check(self.args)
             if watch.settings.keep_calls and self.reason is not Reason.REPEAT:
@@ -62,10 +72,10 @@ class Call:
         if self.reason:
             self.versions = versions_of(self.args, self.kwargs)
         if scanning or self.check:
-            self.carried = watch.trails.carried(info, self.args, self.kwargs)
-            if info.name in CHOOSING:
+            self.carried = watch.trails.carried(traits, self.args, self.kwargs)
+            if traits.name in CHOOSING:
                 watch.trails.of_scores(self.args[0], self.origin)
-            in_place = info.role is Role.COMPUTES and info.written and info.written == info.arguments[:1]
+            in_place = traits.role is Role.COMPUTES and traits.written and traits.written == traits.arguments[:1]
             most = TWICE if self.reason in (Reason.NEW_KIND, Reason.NEW_SHAPE) else KEPT
             if in_place and not self._checked_whole() and _elements(self.args[0]) <= most:
                 with torch.no_grad():
@@ -79,23 +89,23 @@ class Call:
             if self._cancels(self.check):
                 self._check_on_magnitudes()
         if self.carried is not None:
-            results = named_results(self.info, self.args, self.kwargs, returned)
+            results = named_results(self.traits, self.args, self.kwargs, returned)
             args = self.args if self.before is None else (self.before, *self.args[1:])
-            known = self.before is not None or (self.watch.trails.unbroken and not PARTIAL.search(self.info.name))
+            known = self.before is not None or (self.watch.trails.unbroken and not PARTIAL.search(self.traits.name))
             new = partial(self._origin, returned, results)
-            self.watch.trails.follow(self.info, args, self.kwargs, results.values(), self.carried, new, known)
+            self.watch.trails.follow(self.traits, args, self.kwargs, results.values(), self.carried, new, known)
 
     def origin(self, what: str, made: bool) -> Origin:
-        call, source = described(self.info, self.args, self.kwargs), self.watch.sources.here()
-        return Origin(self.info.packet, call, what, source.detached(), self.device, made, compat.in_backward())
+        call, source = describe_call(self.traits, self.args, self.kwargs), self.watch.sources.here()
+        return Origin(self.traits.packet, call, what, source.detached(), self.device, made, compat.in_backward())
 
     def _origin(self, returned: Any, results: dict[str, Tensor], what: str, made: bool) -> Origin:
         """An op that makes a NaN or an infinity of finite values must first be shown to be right."""
         origin = self.origin(what, made)
-        if not made or self.info.role is not Role.COMPUTES:
+        if not made or self.traits.role is not Role.COMPUTES:
             return origin
         check = self.check if self._checked_whole() or (self.check and self.check.wrong) else None
-        if not self.info.written:
+        if not self.traits.written:
             check = self._check(self.args)
             suspect = _first(results, Tensor.isnan if what == NAN else lambda result: ~result.isfinite())
             self._judge(check, returned, suspect)
@@ -112,24 +122,24 @@ class Call:
     def _checked_whole(self) -> bool:
         return bool(self.check) and _elements(self.args) <= PIECE
 
-    def _check(self, args: Any, every_piece: bool = False) -> Check:
+    def _check(self, args: Any, every_piece: bool = False) -> CallCheck:
         watch = self.watch
-        arithmetic = asked_for(self.info, args, self.device, watch.settings.fast_float32)
+        arithmetic = asked_for(self.traits, args, self.device, watch.settings.fast_float32)
         if watch.settings.every:
-            sample = Sample(PIECE, EVERY, 2 * LARGEST)
+            sample = Sampling(PIECE, EVERY, 2 * LARGEST)
         else:
             most = AMPLE if watch.budget.ample and self.reason is not Reason.REPEAT else LIKELIEST
-            sample = Sample(PIECE, EVERY if every_piece else most, min(LARGEST, _resident() // FOOTPRINT))
-        if self.info.name in FUSED_LAYERS and _float_elements(args) <= _resident() // LAYER_FOOTPRINT:
+            sample = Sampling(PIECE, EVERY if every_piece else most, min(LARGEST, _resident() // FOOTPRINT))
+        if self.traits.name in FUSED_LAYERS and _float_elements(args) <= _resident() // LAYER_FOOTPRINT:
             sample = replace(sample, largest=math.inf)  # its workspace is large too, but the reference does not read it
-        return Check(self.info, args, self.kwargs, self.device, arithmetic, sample)
+        return CallCheck(self.traits, args, self.kwargs, self.device, arithmetic, sample)
 
-    def _judge(self, check: Check, returned: Any, suspect: Place | None = None, repeat: bool = False) -> None:
-        watch, name = self.watch, self.info.packet
+    def _judge(self, check: CallCheck, returned: Any, suspect: Place | None = None, repeat: bool = False) -> None:
+        watch, name = self.watch, self.traits.packet
         with watch.judging:  # the reference enters dispatch modes, and torch keeps one note of that for all threads
             check.judge(returned, suspect)
         if self.record:  # before a fault is told, which may end the job
-            watch.journal.send(call=self.record, device=self.device.type, telling=check.telling)
+            watch.journal.send(call=self.record, device=self.device.type, informative=check.informative)
             self.record = None
         if check.wrong:
             versions = self.versions if self.versions and not repeat else versions_of(check.args, check.kwargs)
@@ -144,16 +154,16 @@ class Call:
             check.measures, check.why_not = conclusive, None
         if self.seen:
             watch.journal.count(self.device, "distinct", not self.seen.tries)
-            watch.schedule.checked(self.seen, check.telling, check.why_not)
+            watch.schedule.checked(self.seen, check.informative, check.why_not)
         if check.measures and not check.why_not:
-            watch.journal.count(self.device, "copies", self.info.name in COPYING)
+            watch.journal.count(self.device, "copies", self.traits.name in COPYING)
             watch.journal.compared(self.device, name, worst(*check.measures))
 
-    def _cancels(self, check: Check) -> bool:
+    def _cancels(self, check: CallCheck) -> bool:
         """Whether the terms of a sum cancel in each call of this kind so far, as in a bias before a batch norm."""
         inconclusive = check.why_not and check.why_not.cause is Cause.ILL_CONDITIONED
         unverified = self.seen and self.seen.kind and not self.seen.kind.verified
-        repeatable = self.info.name in ADDING and not self.info.written and _elements(self.args) <= LARGEST
+        repeatable = self.traits.name in ADDING and not self.traits.written and _elements(self.args) <= LARGEST
         return bool(inconclusive and unverified and repeatable)
 
     def _check_on_magnitudes(self) -> None:
@@ -165,20 +175,20 @@ class Call:
         with compat.plain_torch():
             args = map_arguments(magnitudes, self.args)
             check = self._check(args)
-            returned = self.info.op(*args, **self.kwargs)
+            returned = self.traits.op(*args, **self.kwargs)
         self._judge(check, returned, repeat=True)
 
     def _twice(self, returned: Any) -> None:
         """Other bits are only a reason to look: some healthy kernels add in an order that varies."""
-        first = named_results(self.info, self.args, self.kwargs, returned)
+        first = named_results(self.traits, self.args, self.kwargs, returned)
         plain = all(result.layout is torch.strided and not result.is_nested for result in first.values())
         assert self.seen
         if not plain or _elements(list(first.values())) > TWICE:
             self.seen.steady = False
             return
         with compat.plain_torch():
-            again = self.info.op(*self.args, **self.kwargs)
-            second = named_results(self.info, self.args, self.kwargs, again)
+            again = self.traits.op(*self.args, **self.kwargs)
+            second = named_results(self.traits, self.args, self.kwargs, again)
             both = [name for name in first if name in second]  # an LSTM makes its workspace only under autograd
             differing = {name: first[name] != second[name] for name in both if not _same(first[name], second[name])}
         self.watch.journal.count(self.device, "repeated")
@@ -189,13 +199,13 @@ class Call:
 
     def _recorded(self) -> dict[str, Any] | None:
         args = self.args
-        if self.info.packet.startswith(("aten._foreach_", "aten._fused_")) and isinstance(args[0], list):
+        if self.traits.packet.startswith(("aten._foreach_", "aten._fused_")) and isinstance(args[0], list):
             # An optimizer's lists have a tensor for each parameter, of which a few of different shapes will do.
             some = list({tensor.shape: at for at, tensor in enumerate(args[0])}.values())[:LISTED]
             args = [[arg[at] for at in some] if isinstance(arg, list) and arg else arg for arg in args]
         try:
             fast = self.check and self.check.arithmetic.products
-            return record_of(self.info, args, self.kwargs, self.device) | ({"tf32": True} if fast else {})
+            return record_of(self.traits, args, self.kwargs, self.device) | ({"tf32": True} if fast else {})
         except NoReference:
             return None
 

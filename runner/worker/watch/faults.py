@@ -9,22 +9,18 @@ from typing import Any
 
 import torch
 
-from runner.core.blame import Blame
-from runner.core.excuses import Cause, ErrorSize, WhyNot
+from runner.core.reasons.blame import Blame
+from runner.core.reasons.excuses import Cause, ErrorSize, WhyNot
 from runner.core.watching import Settings
-from runner.worker import compat
-from runner.worker.verify.blame import Verdict, blame
-from runner.worker.verify.compare import worst
-from runner.worker.verify.definitions import NoReference
-from runner.worker.verify.excuses import Excuse
-from runner.worker.verify.op_arguments import described, tensors_among
-from runner.worker.verify.op_check import Check
-from runner.worker.verify.op_source import Source
-from runner.worker.verify.ops import MAX_FAULTS, OpFault
-from runner.worker.verify.switches import FOR_SPEED
+from runner.worker.pytorch import compat
+from runner.worker.pytorch.switches import FOR_SPEED
+from runner.worker.verify.checker import MAX_FAULTS, OpFault
+from runner.worker.verify.compare import Excuse, worst
+from runner.worker.verify.explain import Attribution, CallSite, find_blame, save_call
+from runner.worker.verify.op import CallCheck, describe_call, tensors_among
+from runner.worker.verify.references import NoReference
 from runner.worker.watch.journal import Journal
 from runner.worker.watch.nonfinite import LOSS, Fate, Origin, called_from
-from runner.worker.watch.saved_call import save_call
 
 ASKED = ErrorSize(garbage=0, error=0.02, peak=0.02)  # an error up to this is what a switch for speed means
 SETTLING = 0.02  # seconds in which another thread's write becomes known
@@ -50,11 +46,11 @@ class Faults:
         """Whether one more wrong call of this op would tell nothing new."""
         return (op, device) in self._wrong or len(self._wrong) >= MAX_FAULTS
 
-    def wrong(self, check: Check, source: Source, versions: list[int]) -> None:
+    def wrong(self, check: CallCheck, source: CallSite, versions: list[int]) -> None:
         """Tell of a check that found its op wrong, unless running it again shows an excuse."""
-        if self.known(check.info.packet, check.device):
+        if self.known(check.traits.packet, check.device):
             return
-        fault = OpFault(check.info.packet, described(check.info, check.args, check.kwargs), check.wrong, source)
+        fault = OpFault(check.traits.packet, describe_call(check.traits, check.args, check.kwargs), check.wrong, source)
         closest, number = worst(*check.wrong), next(self._numbers)
         told = {
             "device": str(check.device),
@@ -65,7 +61,7 @@ class Faults:
             "findings": [finding and asdict(finding) for finding in check.findings],
         }
         self._journal.send(fault=told, number=number)  # it stands, should the process not survive what follows
-        verdict = blame(check)
+        verdict = find_blame(check)
         if excuse := _excuse(check, verdict, versions):
             check.excuse(excuse)
         if not check.wrong:
@@ -146,7 +142,7 @@ class Faults:
         warning |= origin.made and origin.right is None  # a wrong op may have made it
         self._journal.send(fault=told | {"loose": True, "warning": warning}, number=number)
 
-    def _tell(self, told: dict[str, Any], verdict: Verdict | None, number: int) -> None:
+    def _tell(self, told: dict[str, Any], verdict: Attribution | None, number: int) -> None:
         self._journal.flush()
         if self._settings.fail_fast:
             for stream in (sys.stdout, sys.stderr):
@@ -162,15 +158,15 @@ def versions_of(args: Any, kwargs: dict[str, Any]) -> list[int]:
     return [compat.version_of(tensor) for tensor in tensors_among((*args, *kwargs.values()))]
 
 
-def _excuse(check: Check, verdict: Verdict | None, versions: list[int]) -> Excuse | None:
+def _excuse(check: CallCheck, verdict: Attribution | None, versions: list[int]) -> Excuse | None:
     if verdict and verdict.switch in FOR_SPEED:
         return Excuse(WhyNot(Cause.FAST_MATH), up_to=ASKED)
     if not verdict or verdict.blame is not Blame.TRANSIENT:
         return None
     time.sleep(SETTLING)
     tensors = list(tensors_among((*check.args, *check.kwargs.values())))
-    bound = check.info.bind(check.args, check.kwargs)
-    written = [compat.storage_key(tensor) for tensor in tensors_among(map(bound.get, check.info.written))]
+    bound = check.traits.bind(check.args, check.kwargs)
+    written = [compat.storage_key(tensor) for tensor in tensors_among(map(bound.get, check.traits.written))]
     changed = any(
         now - before > written.count(compat.storage_key(tensor))
         for tensor, before, now in zip(tensors, versions, versions_of(check.args, check.kwargs), strict=True)
@@ -180,25 +176,25 @@ def _excuse(check: Check, verdict: Verdict | None, versions: list[int]) -> Excus
     return Excuse(WhyNot(Cause.CONCURRENT_WRITE)) if changed or shared else None
 
 
-def _of_origin(origin: Origin, fate: str) -> tuple[dict[str, Any], Verdict | None]:
+def _of_origin(origin: Origin, fate: str) -> tuple[dict[str, Any], Attribution | None]:
     again = "run it with --ops all to find the op that makes it"
     if origin.made and origin.right:
         heading = f"an op{_within(origin.source)} made {origin.what}, which {fate}:"
-        verdict = Verdict(Blame.MODEL, "the op is right, and the job's own values overflow or divide by zero in it")
+        verdict = Attribution(Blame.MODEL, "the op is right, and the job's own values overflow or divide by zero in it")
     elif origin.made:
         heading, verdict = f"{origin.what} {fate}; it first shows in an op that was not checked, so {again}:", None
     elif origin.unbroken:
         heading = f"{origin.what} {fate}; it was in the job's data, or written on purpose, and first shows in:"
-        verdict = Verdict(Blame.MODEL, "no op made it from finite values")
+        verdict = Attribution(Blame.MODEL, "no op made it from finite values")
     else:
         heading, verdict = f"{origin.what} {fate}; it arose where nothing looked, so {again}. It first shows in:", None
     lines = [heading, origin.call, *filter(None, [origin.source.code()])]
     return {"device": str(origin.device), "op": origin.op, "message": "\n".join(lines)}, verdict
 
 
-def _with(told: dict[str, Any], verdict: Verdict | None) -> dict[str, Any]:
+def _with(told: dict[str, Any], verdict: Attribution | None) -> dict[str, Any]:
     return told | {"blame": verdict.blame.value, "message": f"{told['message']}\n{verdict}"} if verdict else told
 
 
-def _within(source: Source) -> str:
+def _within(source: CallSite) -> str:
     return f" in {module}" if (module := source.detached().module) else ""

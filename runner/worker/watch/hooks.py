@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from torch import _C, Tensor, _ops
 
-from runner.worker import compat
-from runner.worker.verify.op_arguments import tensors_among
+from runner.worker.pytorch import compat
+from runner.worker.verify.op import tensors_among
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # given an op and its arguments, it runs the op
 Around = Callable[[Any, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]  # the same, by the function given

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from runner.core.excuses import Cause
-from runner.core.redaction import Redactor
-from runner.core.signals import from_a_handler
+from runner.core.process.signals import from_a_handler
+from runner.core.reasons.excuses import Cause
+from runner.core.secrets.redaction import Redactor
 from runner.core.watching import JOURNAL, SETTINGS
 from runner.worker.verify.compare import Excused, Measure
 from runner.worker.watch.work import Work

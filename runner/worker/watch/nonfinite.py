@@ -22,10 +22,9 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor
 
-from runner.worker import compat
-from runner.worker.verify.op_arguments import WRITE_ONLY, tensors_among
-from runner.worker.verify.op_info import OpInfo
-from runner.worker.verify.op_source import TORCH, Source
+from runner.worker.pytorch import compat
+from runner.worker.verify.explain import TORCH_FOLDER, CallSite
+from runner.worker.verify.op import WRITE_ONLY, OpTraits, tensors_among
 
 if TYPE_CHECKING:
     from runner.worker.watch.faults import Faults
@@ -64,7 +63,7 @@ class Origin:
     op: str
     call: str
     what: str
-    source: Source
+    source: CallSite
     device: torch.device
     made: bool  # by arithmetic; otherwise it was written on purpose, or was there already
     backward: bool
@@ -121,33 +120,33 @@ class Trails:
                     if tensor.layout is torch.strided:
                         self._weights.add(tensor.untyped_storage())
 
-    def carried(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[Origin]:
+    def carried(self, traits: OpTraits, args: Any, kwargs: dict[str, Any]) -> list[Origin]:
         """Before an op runs: where the NaN and infinities that it is given came from, the likeliest cause first."""
         self.note_weights(args)
         if not (self._origins or self._choices):
             return []
-        if info.name in ("embedding", READING) and (chosen := self._chosen(args[:2])):
+        if traits.name in ("embedding", READING) and (chosen := self._chosen(args[:2])):
             self._found(chosen, TOKEN)
-        given = [(self._origins.get(t.untyped_storage()), t) for t in _floats(_read(info, args, kwargs))]
+        given = [(self._origins.get(t.untyped_storage()), t) for t in _floats(_read(traits, args, kwargs))]
         kinds = [(origin, tensor, kind_of(tensor)) for origin, tensor in given if origin and tensor.numel()]
         for origin, tensor, kind in kinds:
-            if info.name == READING and kind and tensor.untyped_storage() in self._losses:
+            if traits.name == READING and kind and tensor.untyped_storage() in self._losses:
                 self._reached_loss(origin, differentiated=False)
-            elif info.name in CHOOSING and kind == ABOVE and origin.made and not origin.backward:
+            elif traits.name in CHOOSING and kind == ABOVE and origin.made and not origin.backward:
                 self._found(origin, TOKEN)
             elif not origin.fate or _printing():
                 continue
-            elif info.name in TESTING:
+            elif traits.name in TESTING:
                 self._update(origin, in_loss=False, ranked=False)
             # A tensor that is finite after all is a slice that leaves it out.
-            elif not kind or (kind != NAN and info.name in ORDERING):
+            elif not kind or (kind != NAN and traits.name in ORDERING):
                 self._update(origin, taken_up=True)
         origins = (origin for origin, _, kind in kinds if kind)
         return sorted(origins, key=lambda origin: (not origin.made, origin.number))
 
     def follow(
         self,
-        info: OpInfo,
+        traits: OpTraits,
         args: Any,
         kwargs: dict[str, Any],
         results: Iterable[Tensor],
@@ -159,34 +158,34 @@ class Trails:
 
         `known` says that what it has overwritten was finite, unless `args` or `carried` show otherwise.
         """
-        results, inputs = list(results), _read(info, args, kwargs)
+        results, inputs = list(results), _read(traits, args, kwargs)
         floats = list(_floats(results))
         bad = [(tensor, kind) for tensor in floats if (kind := kind_of(tensor))]
         if self._choices and not floats and (chosen := self._chosen(inputs)):
             self._choices.update((tensor.untyped_storage(), chosen) for tensor in _dense(results))
         if not bad:
             if floats:
-                self._finite(info, inputs, floats, carried)
+                self._finite(traits, inputs, floats, carried)
             return
         what = min((kind for _, kind in bad), key=(NAN, ABOVE, BELOW).index)
         if carried and not (what == NAN and all(origin.meant and origin.what != NAN for origin in carried)):
             origin = carried[0]
-            self._update(origin, spread=origin.spread or info.name not in COPYING)
+            self._update(origin, spread=origin.spread or traits.name not in COPYING)
         else:
             numbers = compat.tree_leaves((args, kwargs))
             meant = any(isinstance(number, float) and not math.isfinite(number) for number in numbers)
             untouched = [tensor for tensor in _floats(inputs) if not _among(tensor, floats)]
-            finite = (known or not info.written) and not any(map(kind_of, untouched))
+            finite = (known or not traits.written) and not any(map(kind_of, untouched))
             origin = new(what, bool(carried) or (finite and not meant))
             origin.meant, origin.unbroken = meant and not origin.made, self._unbroken()
             origin.from_large = origin.made and any(map(_is_large, untouched))
-            origin.no_targets = finite and what == NAN and floats[0].ndim == 0 and _in_a_loss_function(info)
+            origin.no_targets = finite and what == NAN and floats[0].ndim == 0 and _in_a_loss_function(traits)
             self._changed(origin)
-        if info.name in RANKING and what == NAN and len(results) == 2 and not compat.in_backward():
+        if traits.name in RANKING and what == NAN and len(results) == 2 and not compat.in_backward():
             self._update(origin, ranked=True)
-            if info.bind(args, kwargs).get("descending", True):  # otherwise NaN comes last, and may never be chosen
+            if traits.bind(args, kwargs).get("descending", True):  # otherwise NaN comes last, and may never be chosen
                 self._choices[results[1].untyped_storage()] = origin
-        loss_function = not (origin.no_targets or origin.backward) and _in_a_loss_function(info)
+        loss_function = not (origin.no_targets or origin.backward) and _in_a_loss_function(traits)
         of_a_loss = loss_function or any(tensor.untyped_storage() in self._losses for tensor in _floats(inputs))
         for tensor, _ in bad:
             self._origins[tensor.untyped_storage()] = origin
@@ -194,7 +193,7 @@ class Trails:
                 self._losses.add(tensor.untyped_storage())
             if loss_function and tensor.ndim == 0:  # `tolist` and `numpy` may read it without an op
                 self._update(origin, in_loss=True)
-            if info.written and self._is_weight(tensor) and _harms(origin, info):
+            if traits.written and self._is_weight(tensor) and _harms(origin, traits):
                 self._reached_weight(origin, tensor)
 
     def of_loss(self, loss: Tensor, scaled: bool, new: Callable[[str, bool], Origin]) -> float:
@@ -241,14 +240,14 @@ class Trails:
             origin.unbroken = self._unbroken()
         return origin
 
-    def _finite(self, info: OpInfo, inputs: list[Any], results: list[Tensor], carried: Sequence[Origin]) -> None:
+    def _finite(self, traits: OpTraits, inputs: list[Any], results: list[Tensor], carried: Sequence[Origin]) -> None:
         """An op has given only finite values. So it has taken up what it was given, or has overwritten it."""
-        if carried and not info.name.endswith("_like") and not _printing():
-            replaced = set(map(compat.storage_key, _floats(inputs if info.name in REPLACING else ())))
+        if carried and not traits.name.endswith("_like") and not _printing():
+            replaced = set(map(compat.storage_key, _floats(inputs if traits.name in REPLACING else ())))
             for origin in carried:
-                weights = origin.weights if info.written else origin.weights - replaced
+                weights = origin.weights if traits.written else origin.weights - replaced
                 self._update(origin, taken_up=True, in_loss=False, ranked=False, weights=weights)
-        for tensor in results if info.written else ():
+        for tensor in results if traits.written else ():
             held = self._origins.get(storage := tensor.untyped_storage())
             if held and held.fate:
                 whole = tensor.detach().as_strided([storage.nbytes() // tensor.itemsize], [1], 0)
@@ -277,7 +276,7 @@ def local_tensors(tensor: Tensor) -> list[Tensor]:
 
 def called_from(file: str, function: Callable[[str], object] = bool) -> bool:
     """Whether this thread is within a file or folder of torch's, in a function whose name passes the test."""
-    path = TORCH + os.sep + file.replace("/", os.sep)
+    path = TORCH_FOLDER + os.sep + file.replace("/", os.sep)
     codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
     return any(code.co_filename.startswith(path) and function(code.co_name) for code in codes)
 
@@ -293,9 +292,9 @@ def kind_of(tensor: Tensor) -> str | None:
     return None if math.isfinite(tensor.amin().item()) else BELOW
 
 
-def _harms(origin: Origin, info: OpInfo) -> bool:
+def _harms(origin: Origin, traits: OpTraits) -> bool:
     """A weight may hold an infinite mask on purpose, and may start as memory that nothing has set."""
-    if info.name in WRITE_ONLY:
+    if traits.name in WRITE_ONLY:
         return origin.computed and origin.what != BELOW
     return origin.made or origin.what == NAN
 
@@ -322,8 +321,8 @@ def _floats(values: Iterable[Any]) -> Iterable[Tensor]:
     return (one for one in _dense(values) if (one.is_floating_point() and one.itemsize > 1) or one.is_complex())
 
 
-def _read(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    return [*args[info.name in WRITE_ONLY :], *(value for name, value in kwargs.items() if name != "out")]
+def _read(traits: OpTraits, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    return [*args[traits.name in WRITE_ONLY :], *(value for name, value in kwargs.items() if name != "out")]
 
 
 def _among(tensor: Tensor, results: Iterable[Tensor]) -> bool:
@@ -335,5 +334,5 @@ def _printing() -> bool:
     return called_from("_tensor_str.py")
 
 
-def _in_a_loss_function(info: OpInfo) -> bool:
-    return bool(LOSSES.fullmatch(info.name)) or called_from("nn/functional.py", LOSSES.fullmatch)
+def _in_a_loss_function(traits: OpTraits) -> bool:
+    return bool(LOSSES.fullmatch(traits.name)) or called_from("nn/functional.py", LOSSES.fullmatch)

@@ -6,26 +6,24 @@ from typing import Any
 import torch
 
 from runner.accelerators.arithmetic import IEEE, Arithmetic
-from runner.worker.verify.op_arguments import tensors_among
-from runner.worker.verify.op_info import OpInfo
-from runner.worker.verify.op_reference import Kind
-from runner.worker.verify.switches import switch
+from runner.worker.pytorch.switches import switch
+from runner.worker.verify.op import Kind, OpTraits, tensors_among
 
 SHORTENED = {"tf32": 2.0**-10, "high": 2.0**-10, "bf16": 2.0**-7, "medium": 2.0**-7}
 FP16_SUMS = 2.0**-8  # of some thousand terms that are added up in fp16
 OWNERS = {"cuda": {"matmul": "cuda.matmul", "conv": "cudnn.conv", "rnn": "cudnn.rnn"}}
 
 
-def asked_for(info: OpInfo, args: Any, device: torch.device, vendors: Mapping[str, Sequence[str]]) -> Arithmetic:
+def asked_for(traits: OpTraits, args: Any, device: torch.device, vendors: Mapping[str, Sequence[str]]) -> Arithmetic:
     """By torch's switches as they are now. What autocast asks for is already in the operands' dtypes."""
-    if info.kind is not Kind.SUMMING:
+    if traits.kind is not Kind.SUMMING:
         return IEEE
     dtypes = {tensor.dtype for tensor in tensors_among(args)}
     if torch.float16 in dtypes and device.type == "cuda" and switch("backends.cuda.matmul.allow_fp16_accumulation"):
         return Arithmetic(products=FP16_SUMS)
     if dtypes & {torch.float16, torch.bfloat16} or not dtypes & {torch.float32, torch.complex64}:
         return IEEE
-    work = "conv" if "conv" in info.name else "rnn" if "rnn" in info.name else "matmul"
+    work = "conv" if "conv" in traits.name else "rnn" if "rnn" in traits.name else "matmul"
     if any(map(switch, vendors.get(device.type, ()))):
         return Arithmetic(products=SHORTENED["tf32"])
     return Arithmetic(products=SHORTENED.get(_float32(device.type, work), 0))

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.core.excuses import Cause, WhyNot
-from runner.worker.verify.op_info import OpInfo
-from runner.worker.verify.op_reference import Kind
-from runner.worker.verify.ops import TRIES, signature
+from runner.core.reasons.excuses import Cause, WhyNot
+from runner.worker.verify.checker import MAX_TRIES, call_signature
+from runner.worker.verify.op import Kind, OpTraits
 from runner.worker.watch.budget import Budget
 
 REMEMBERED = 2**15  # distinct calls
@@ -40,8 +39,8 @@ class Seen:
     why_not: WhyNot | None = None  # why it could not be, that time
     steady: bool = True  # it gives the same bits each time, for all that is known
     verified: bool = False  # a check has found it right
-    telling: bool = False  # and not only on zeros, which would hide a wrong factor
-    calls: int = 0  # of a kind: those that were seen before it had a telling check
+    informative: bool = False  # and not only on zeros, which would hide a wrong factor
+    calls: int = 0  # of a kind: those that were seen before it had an informative check
 
     @property
     def unverified(self) -> WhyNot | None:
@@ -62,33 +61,35 @@ class Schedule:
         self._round = self._idle = 0
         self._lead = 0.0  # the seconds spent on float64, less those spent on running ops twice
 
-    def seen(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> tuple[Seen, bool]:
+    def seen(self, traits: OpTraits, args: Any, kwargs: dict[str, Any]) -> tuple[Seen, bool]:
         """And whether that is for the first time."""
-        key = signature(info.op, args, kwargs)
+        key = call_signature(traits.op, args, kwargs)
         if seen := self._calls.get(key):
             return seen, False
         if len(self._calls) >= REMEMBERED:
             self._calls.clear()
-        kind = self._kinds.setdefault((info.op, _kinds(args), _kinds(kwargs.values())), Seen())
+        kind = self._kinds.setdefault((traits.op, _kinds(args), _kinds(kwargs.values())), Seen())
         self._calls[key] = seen = Seen(kind, shapes=kind.shapes)
         kind.shapes += 1
         return seen, True
 
-    def reason(self, info: OpInfo, seen: Seen) -> Reason | None:
+    def reason(self, traits: OpTraits, seen: Seen) -> Reason | None:
         """In each round every distinct call gets one turn, so that the rare ones are checked as often as the common."""
-        new, kind = seen.tries < TRIES, seen.kind or seen
-        if new and kind.tries < TRIES:
+        new, kind = seen.tries < MAX_TRIES, seen.kind or seen
+        if new and kind.tries < MAX_TRIES:
             return Reason.NEW_KIND
         if new and (self._every or seen.shapes < SHAPES or self.budget.for_shapes):
             return Reason.NEW_SHAPE
         if self._every:
             return Reason.REPEAT
-        if not kind.telling and not seen.uncheckable:  # its values may get better, so try again at ever longer steps
+        if (
+            not kind.informative and not seen.uncheckable
+        ):  # its values may get better, so try again at ever longer steps
             kind.calls += 1
             if kind.calls.bit_count() == 1:
                 return Reason.REPEAT
-        cheap = info.kind is Kind.SUMMING and not info.written and seen.steady and not seen.why_not
-        cheap = cheap and torch.Tag.nondeterministic_seeded not in info.op.tags
+        cheap = traits.kind is Kind.SUMMING and not traits.written and seen.steady and not seen.why_not
+        cheap = cheap and torch.Tag.nondeterministic_seeded not in traits.op.tags
         if not self.budget.for_repeats:
             return Reason.TWICE if cheap and self.budget.early else None
         if (kind if new else seen).round < self._round and (self._lead <= 0 or not cheap):
@@ -98,13 +99,13 @@ class Schedule:
             self._round, self._idle = self._round + 1, 0
         return Reason.TWICE if cheap else None
 
-    def checked(self, seen: Seen, telling: bool, why_not: WhyNot | None) -> None:
+    def checked(self, seen: Seen, informative: bool, why_not: WhyNot | None) -> None:
         self._idle = 0
         for one in (seen, seen.kind or seen):
-            one.round, one.tries = self._round, TRIES if telling else one.tries + 1
+            one.round, one.tries = self._round, MAX_TRIES if informative else one.tries + 1
             one.why_not = why_not
             one.verified |= not why_not
-            one.telling |= telling
+            one.informative |= informative
 
     def pay(self, reason: Reason, seconds: float) -> None:
         if reason is Reason.NEW_KIND:

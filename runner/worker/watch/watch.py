@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.core.excuses import Cause, WhyNot
+from runner.core.reasons.excuses import Cause, WhyNot
 from runner.core.watching import Settings
-from runner.worker import compat
-from runner.worker.verify.op_arguments import tensors_among
-from runner.worker.verify.op_info import COPYING, WITHOUT_VALUE, OpInfo, Role, info_of
-from runner.worker.verify.op_source import Sources
-from runner.worker.verify.ops import signature
+from runner.worker.pytorch import compat
+from runner.worker.verify.checker import call_signature
+from runner.worker.verify.explain import CallSites
+from runner.worker.verify.op import COPYING, WITHOUT_VALUE, OpTraits, Role, tensors_among, traits_of
 from runner.worker.watch.budget import Budget
 from runner.worker.watch.calls import Call
 from runner.worker.watch.faults import Faults
@@ -72,7 +71,7 @@ class Watch:
         self.journal = Journal(self._folder)
         self.faults = Faults(self.journal, self.settings)
         self.trails = Trails(self.faults, self._fate_changed)
-        self.sources = Sources(modules=False)
+        self.sources = CallSites(modules=False)
         self.judging = threading.RLock()
         self._knocker = Knocker(self._knocked)
         self._main = threading.main_thread().ident
@@ -144,7 +143,7 @@ class Watch:
             device = _device_of(args, kwargs)
             if self.ended or not sees_all() or device.type == "meta" or not readable(device):
                 return None
-            return Stopwatch(self.journal.work, device, signature(op, args, kwargs), opaque=True)
+            return Stopwatch(self.journal.work, device, call_signature(op, args, kwargs), opaque=True)
 
     def _count_composite(self, op: Any, stopwatch: Stopwatch) -> None:
         with hidden():
@@ -166,7 +165,7 @@ class Watch:
             return None
 
     def _before(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
-        info, device = info_of(op), _device_of(args, kwargs)
+        traits, device = traits_of(op), _device_of(args, kwargs)
         if device is not HOST:
             if device.type == "meta":
                 return None
@@ -176,13 +175,13 @@ class Watch:
         if self.budget.opening and torch.utils.data.get_worker_info():  # these may start anew in every epoch
             self.budget.without_advance()
             self._quiet = 0
-        call = Call(self, info, args, kwargs, device)
-        if info.role is Role.COMPUTES:
-            call.seen, first = self.schedule.seen(info, args, kwargs)
+        call = Call(self, traits, args, kwargs, device)
+        if traits.role is Role.COMPUTES:
+            call.seen, first = self.schedule.seen(traits, args, kwargs)
             self.journal.saw(device, first)
-            if not self.faults.known(info.packet, device):
-                call.reason = self.schedule.reason(info, call.seen)
-        elif info.role in NO_WORK and info.name != READING:
+            if not self.faults.known(traits.packet, device):
+                call.reason = self.schedule.reason(traits, call.seen)
+        elif traits.role in NO_WORK and traits.name != READING:
             return None
         scanning = self.settings.every or self.budget.opening or self._alarm > 0
         self.trails.unbroken &= scanning
@@ -191,16 +190,16 @@ class Watch:
         return call
 
     def _start_timing(self, op: Any, args: Any, kwargs: dict[str, Any], call: Call | None) -> Stopwatch | None:
-        info = call.info if call else info_of(op)
-        if self.ended or info.role in NO_WORK or info.name in QUESTIONS:
+        traits = call.traits if call else traits_of(op)
+        if self.ended or traits.role in NO_WORK or traits.name in QUESTIONS:
             return None
         device = call.device if call else _device_of(args, kwargs)
         if device is not HOST and device.type not in LAZY and (device.type == "meta" or not readable(device)):
             return None  # nothing runs on `meta`, or while a graph is captured
         if device is not HOST and not sees_all() and not (call and call.reason):
             return None  # between two looks its time is estimated, so there is no need to wait for the device
-        foreign = info.role is Role.FOREIGN
-        distinct = call.seen if call and call.seen else signature(op, args, kwargs) if foreign else op
+        foreign = traits.role is Role.FOREIGN
+        distinct = call.seen if call and call.seen else call_signature(op, args, kwargs) if foreign else op
         return Stopwatch(self.journal.work, device, distinct, opaque=foreign)
 
     def _stop_timing(self, _: Any, stopwatch: Stopwatch) -> None:
@@ -212,9 +211,9 @@ class Watch:
 
     def _count(self, op: Any, call: Call | None, stopwatch: Stopwatch) -> None:
         """Add a call's time to the job's work, now that the outcome of its check is known."""
-        info = call.info if call else info_of(op)
-        self._computed += info.name not in COPYING
-        self._add(op, _account_of(info, call, stopwatch.device), stopwatch)
+        traits = call.traits if call else traits_of(op)
+        self._computed += traits.name not in COPYING
+        self._add(op, _account_of(traits, call, stopwatch.device), stopwatch)
 
     def _add(self, op: Any, account: Account, stopwatch: Stopwatch) -> None:
         work, name = self.journal.work, op.name()
@@ -248,7 +247,7 @@ class Watch:
         self._alert = self._quiet if reason is Reason.NEW_KIND else self._alert - 1
         self._curious = self._quiet if reason is Reason.NEW_SHAPE else (self._curious - 1) * self.budget.for_shapes
         self._alarm -= 1
-        if thread != self._main and call and LOOKOUTS.fullmatch(call.info.name) and not compat.in_backward():
+        if thread != self._main and call and LOOKOUTS.fullmatch(call.traits.name) and not compat.in_backward():
             self._returning.add(thread)
             self.lookouts.unmute()
         sight = self._sight(thread, None if seeing else op)
@@ -317,12 +316,12 @@ class Watch:
             self._alarm = QUIET
 
 
-def _account_of(info: OpInfo, call: Call | None, device: torch.device) -> Account:
+def _account_of(traits: OpTraits, call: Call | None, device: torch.device) -> Account:
     if device is not HOST and device.type in LAZY:
         return Account(device, "lazy ops", WhyNot(Cause.NO_REFERENCE, WHY_NOT["lazy ops"]))
     if call and call.seen:
-        return Account(device, info.packet, call.seen.uncheckable, call.seen.kind)
-    return Account(device, info.packet, OUR_FAILURE if info.role is Role.COMPUTES else info.role.why_not)
+        return Account(device, traits.packet, call.seen.uncheckable, call.seen.kind)
+    return Account(device, traits.packet, OUR_FAILURE if traits.role is Role.COMPUTES else traits.role.why_not)
 
 
 def _device_of(args: Any, kwargs: dict[str, Any]) -> torch.device:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from runner.core.excuses import Cause, WhyNot
+from runner.core.reasons.excuses import Cause, WhyNot
 from runner.worker.watch.schedule import REMEMBERED, Seen
 
 LAZY = ("xla", "tpu", "lazy")  # reading a result would end their graph there, and change what is compiled

@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from runner.cli import main
-from runner.core.protocol import Ending, Reply
-from runner.core.trouble import Trouble
+from runner.core.process.protocol import Ending, Reply
+from runner.core.reasons.trouble import Trouble
 from runner.engine.deadline import Deadline
 from tests.machine.fake_hardware import gpu, machine
 

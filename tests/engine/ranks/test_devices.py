@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from runner.core.listener import Listener
+from runner.core.results.listener import Listener
 from runner.engine import run as api
 from runner.engine.interrupts import Stop
 from runner.engine.ranks.launcher import Launch

@@ -1,5 +1,5 @@
-from runner.core.rank_names import with_rank
 from runner.core.results import CaseResult, ExitCode, Host, Outcome, Results
+from runner.core.results.rank_names import with_rank
 from runner.engine.ranks.roster import Roster
 from runner.report import saved
 

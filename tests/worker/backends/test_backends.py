@@ -9,7 +9,7 @@ from runner.testing import faulty, run_check
 from runner.worker.backends import open_backend
 from runner.worker.backends.cuda import Cuda
 from runner.worker.backends.rocm import Rocm
-from runner.worker.flags import preserved_flags
+from runner.worker.pytorch.flags import preserved_flags
 
 
 def test_a_device_that_computes_garbage_does_not_open():

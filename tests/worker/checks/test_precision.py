@@ -4,7 +4,7 @@ import torch
 from runner.core.contract import Failure
 from runner.core.trusted import is_trusted
 from runner.testing import faulty, run_check
-from runner.worker.modes import Ops
+from runner.worker.pytorch.modes import Ops
 
 
 def lowered(name, dtype, when=lambda: True):

@@ -9,7 +9,7 @@ from runner.testing import run_check
 from runner.worker.backends import open_backend
 from runner.worker.checks.shared import pacing, products
 from runner.worker.checks.throughput import streams
-from runner.worker.dtypes import PRECISIONS
+from runner.worker.pytorch.dtypes import PRECISIONS
 from tests.worker.checks.shared.mishaps import Mishap, described_as, does_nothing, lowest_bit_flips, small  # noqa: F401
 
 

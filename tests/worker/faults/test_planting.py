@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from runner.core.faults import EXERCISED, FAULTS, SURVEY
+from runner.core.process.faults import EXERCISED, FAULTS, SURVEY
 from runner.core.trusted import trusted
 from runner.worker.backends.cpu import Cpu
 from runner.worker.faults.planting import planted

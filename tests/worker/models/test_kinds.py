@@ -7,7 +7,7 @@ from runner import Failure, Skip
 from runner.core.contract import CannotCheck
 from runner.core.trusted import is_trusted
 from runner.testing import faulty, run_check
-from runner.worker.modes import Ops
+from runner.worker.pytorch.modes import Ops
 from tests.worker.models import kinds, zoo
 
 pytestmark = [

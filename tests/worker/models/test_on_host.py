@@ -3,7 +3,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from runner.worker.models.on_host import on_host
-from runner.worker.verify.wide import float64
+from runner.worker.verify.float64.upcast import float64_functions
 from tests.standin import environment
 
 
@@ -46,7 +46,7 @@ def test_code_that_runs_in_the_backward_pass_may_name_a_device(model):
 
 def test_the_reference_writes_to_a_copy_of_what_the_model_sends_to_a_device():
     kept = torch.zeros(2)
-    with float64():
+    with float64_functions():
         sent = kept.cuda()
         sent += 1
     assert (kept.tolist(), sent.tolist(), sent.dtype) == ([0, 0], [1, 1], torch.float64)

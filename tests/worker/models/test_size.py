@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from runner.core.contract import CannotCheck
+from runner.core.process import progress
 from runner.testing import run_check
 from runner.worker.models import footprint
-from runner.worker.verify import progress
 from tests.standin import environment
 from tests.worker.models import kinds, zoo
 

@@ -9,7 +9,7 @@ import torch
 
 from runner import Failure, Skip
 from runner.core.contract import Context
-from runner.core.stored_files import Limits
+from runner.core.stored.reading import Limits
 from runner.report.records import path_of
 from runner.testing import run_check
 from runner.worker.models import load_model

@@ -6,11 +6,11 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import torch
 
-from runner.worker import compat
-from runner.worker.modes import Ops
-from runner.worker.verify.op_arguments import named_results
-from runner.worker.verify.op_info import info_of
-from runner.worker.verify.ops import OpChecker
+from runner.worker.pytorch import compat
+from runner.worker.pytorch.modes import Ops
+from runner.worker.verify.checker.mode import OpChecker
+from runner.worker.verify.op.arguments import named_results
+from runner.worker.verify.op.traits import traits_of
 
 
 def checked(work, fault=None):
@@ -30,7 +30,7 @@ def spoiling(name, change, result=0):
     def run(op, args, kwargs):
         returned = op(*args, **kwargs)
         if op.overloadpacket.__name__ == name:
-            change(list(named_results(info_of(op), args, kwargs, returned).values())[result])
+            change(list(named_results(traits_of(op), args, kwargs, returned).values())[result])
         return returned
 
     return Ops(run)

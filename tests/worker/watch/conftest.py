@@ -3,7 +3,7 @@ import torch
 
 from runner.core.watching import JOURNAL, Settings
 from runner.engine.watch.findings import Findings
-from runner.worker.modes import Ops
+from runner.worker.pytorch.modes import Ops
 from runner.worker.watch import regions, watch
 from runner.worker.watch.hooks import Sight
 

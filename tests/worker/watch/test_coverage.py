@@ -9,8 +9,8 @@ from torch import nn
 
 from runner.engine.watch.cases import device_cases, job_case
 from runner.testing import faulty
-from runner.worker import compat
-from runner.worker.verify.op_check import Check
+from runner.worker.pytorch import compat
+from runner.worker.verify.op.check import CallCheck
 from runner.worker.watch import calls
 from tests.standin import environment
 from tests.worker.watch.test_jobs import python, watch
@@ -62,8 +62,8 @@ def test_a_fault_in_a_recurrent_layer_is_caught_though_its_workspace_is_large(wa
 @pytest.mark.parametrize("method", ["__init__", "judge"])
 @pytest.mark.parametrize("good_checks", [0, 1])
 def test_an_op_on_which_our_own_code_fails_is_not_verified(watched, monkeypatch, method, good_checks):
-    real, checks = getattr(Check, method), count()
-    monkeypatch.setattr(Check, method, lambda *args: real(*args) if next(checks) < good_checks else 1 / 0)
+    real, checks = getattr(CallCheck, method), count()
+    monkeypatch.setattr(CallCheck, method, lambda *args: real(*args) if next(checks) < good_checks else 1 / 0)
     x = torch.randn(9)
     case = case_of(watched(lambda: [x[:length].sin() for length in (9, 8, 7)]))
     assert (case.outcome.value, case.values["coverage"]) == ("skipped", 0)

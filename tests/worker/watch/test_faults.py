@@ -13,8 +13,8 @@ from runner.core.watching import JOURNAL, SETTINGS
 from runner.engine.watch.cases import device_cases
 from runner.report.text import headline
 from runner.testing import faulty
-from runner.worker.flags import preserved_flags
-from runner.worker.verify.op_check import Check
+from runner.worker.pytorch.flags import preserved_flags
+from runner.worker.verify.op.check import CallCheck
 from runner.worker.watch.journal import Journal
 from runner.worker.watch.schedule import SHAPES
 
@@ -80,7 +80,7 @@ def test_the_norms_of_large_gradients_are_checked(watched):
 
 
 def test_a_fault_of_ours_is_reported_and_the_job_goes_on(watched, monkeypatch):
-    monkeypatch.setattr(Check, "judge", lambda *_: 1 / 0)
+    monkeypatch.setattr(CallCheck, "judge", lambda *_: 1 / 0)
     x, results = torch.ones(2), []
     findings = watched(lambda: results.append(x + x))
     assert results[0].tolist() == [2, 2]

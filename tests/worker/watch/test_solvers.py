@@ -10,8 +10,8 @@ from runner import Failure
 from runner.core.watching import DECLINED
 from runner.engine.watch.reproducers import Reproducers
 from runner.testing import faulty, run_check
-from runner.worker.watch import reproducer
-from tests.worker.verify import test_linalg, test_sparse
+from runner.worker.verify.explain import reproducer
+from tests.worker.verify.op import test_linalg, test_sparse
 from tests.worker.verify.planted import spoiling
 from tests.worker.watch.test_reproducer import script_for
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from runner.core.excuses import Cause, WhyNot
+from runner.core.reasons.excuses import Cause, WhyNot
 from runner.worker.watch import work as module
 from runner.worker.watch.work import Account, Stopwatch, Work
 

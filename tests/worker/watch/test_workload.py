@@ -11,10 +11,10 @@ from torch import nn
 
 from runner import Failure, Skip
 from runner.core.documents.problems import SuiteError
+from runner.core.stored.workload import LIMITS, MOST_HELD, MOST_OF_AN_OP, Workload, read_calls
 from runner.core.trusted import is_trusted
-from runner.core.workload import LIMITS, MOST_HELD, MOST_OF_AN_OP, Workload, read_calls
 from runner.testing import faulty, run_check
-from runner.worker.modes import Ops
+from runner.worker.pytorch.modes import Ops
 from runner.worker.watch.faults import Faults
 
 HEAD = {"format": 1, "kind": "workload"}

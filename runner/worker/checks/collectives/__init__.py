@@ -1,5 +1,5 @@
 from runner.core.contract import Context, DeviceError, Failure, Skip, Values, check
-from runner.core.rank_names import named
+from runner.core.results.rank_names import named
 from runner.worker.backends import Backend, best
 from runner.worker.checks.collectives.exercises import GroupOptions
 from runner.worker.checks.collectives.groups import (

@@ -9,7 +9,7 @@ from torch import Tensor
 from runner.core.trusted import trusted
 from runner.worker.checks.collectives.links import Link
 from runner.worker.checks.collectives.rank_reports import LISTED, RankReport
-from runner.worker.verify.exact import unequal
+from runner.worker.verify.compare import unequal
 
 EXACT = 2**24
 TIMED_ROUNDS = 8

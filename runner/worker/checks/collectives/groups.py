@@ -14,13 +14,13 @@ from pathlib import Path
 from torch import distributed as dist
 
 from runner.core.contract import Failure
-from runner.worker import compat
 from runner.worker.backends import open_backend
 from runner.worker.backends.xla import import_xla
 from runner.worker.checks.collectives.exercises import GroupOptions, exercise
 from runner.worker.checks.collectives.gather import gather_reports
 from runner.worker.checks.collectives.links import TorchLink, XlaLink
 from runner.worker.checks.collectives.rank_reports import RankReport, Verdict, blame
+from runner.worker.pytorch import compat
 
 Round = tuple[Verdict, list[RankReport]]
 START_TIMEOUT = 120.0  # to import torch and open a device, however short the patience

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from runner.core.rank_names import named
+from runner.core.results.rank_names import named
 
 # An error that says no more than that somebody else stopped.
 WAITING = re.compile(r"timed? ?out|by peer|remote process|connection (closed|reset|refused)|broken pipe", re.I)

@@ -8,10 +8,10 @@ from runner.worker.checks.compile.dropout import judge_dropout, without_dropout
 from runner.worker.checks.compile.ledger import Ledger, NotTried, Verdict
 from runner.worker.checks.compile.series import Series
 from runner.worker.checks.compile.settings import Settings
-from runner.worker.dtypes import PRECISIONS
 from runner.worker.models import Model
-from runner.worker.verify.model import Scrutiny, require_match, run_model
-from runner.worker.verify.passes import PassOptions, one_pass
+from runner.worker.pytorch.dtypes import PRECISIONS
+from runner.worker.verify.float64 import PassOptions
+from runner.worker.verify.model import CheckOptions, run_model, run_pass, verify_pass
 
 WAYS = ("gradients", "no_grad", "autocast_fp16", "autocast_bf16", "autocast_no_grad", "dropout")
 
@@ -33,13 +33,13 @@ def compile_(
     if dtype == "tf32":
         backend.require_tf32()
     own = PassOptions(precision, gradients=any(parameter.requires_grad for parameter in model.held.parameters()))
-    floats = bool(one_pass(backend, model, own, 0).outputs)
+    floats = bool(run_pass(backend, model, own, 0).outputs)
     own = replace(own, gradients=own.gradients and floats)
     steady = without_dropout(model) if is_random(model) else model
     repeats = steady is model or not is_random(steady)
     if repeats:
-        eager, watcher = run_model(ctx, steady, own, scrutiny := Scrutiny(ops="none"))
-        ctx.report(eager_error=require_match(ctx, steady, own, eager, watcher, scrutiny)["error"])
+        eager, observer = run_model(ctx, steady, own, check_options := CheckOptions(ops="none"))
+        ctx.report(eager_error=verify_pass(ctx, steady, own, eager, observer, check_options)["error"])
 
     order = [way for way in WAYS if way in (ways or WAYS)]
     if not own.gradients:

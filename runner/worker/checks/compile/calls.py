@@ -10,18 +10,15 @@ from torch import Tensor, nn
 
 from runner.core.contract import CannotCheck
 from runner.core.trusted import trusted
-from runner.worker import compat
-from runner.worker.dtypes import PRECISIONS
-from runner.worker.flags import preserved_flags
 from runner.worker.models.inputs import Arguments
 from runner.worker.models.lending import LARGE
 from runner.worker.models.model import Model
-from runner.worker.verify.compare import compare
-from runner.worker.verify.end_to_end import LUCKS
-from runner.worker.verify.exact import differing
-from runner.worker.verify.gradcheck import GradientCheck
-from runner.worker.verify.passes import Pass, PassOptions
-from runner.worker.verify.reference import in_float64
+from runner.worker.pytorch import compat
+from runner.worker.pytorch.dtypes import PRECISIONS
+from runner.worker.pytorch.flags import preserved_flags
+from runner.worker.verify.compare import compare, differing
+from runner.worker.verify.float64 import Pass, PassOptions, in_float64
+from runner.worker.verify.whole_pass import SEEDS_TO_TRY
 
 STEP = 0.9  # what the stand-in for an optimizer multiplies each weight by
 MAX_VARIED = 6  # numbers, and sizes
@@ -41,7 +38,7 @@ class Change:
     step: bool = False  # whether the weights are updated before it
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Call(Model):
     """A model at one of its calls. Running it first makes the `earlier` ones, so any state is as they left it."""
 
@@ -50,10 +47,11 @@ class Call(Model):
     mutated: frozenset[int] = frozenset()  # the input tensors that the model overwrites
     drawn_in: torch.dtype = field(default_factory=torch.get_default_dtype)
 
+    check_finite_differences = False  # that has been done for the eager model already
+
     @classmethod
     def of(cls, model: Model, change: Change, earlier: tuple[Change, ...] = ()) -> "Call":
-        # The eager model's gradients have been held against finite differences already.
-        return replace(cls(**vars(model)), kept={GradientCheck: None}, change=change, earlier=earlier)
+        return cls.like(model, change=change, earlier=earlier)
 
     @trusted()
     def inputs(self, draw: int = 0) -> Arguments:
@@ -138,9 +136,13 @@ def rehearsed(call: Call) -> Call | str:
 def is_random(model: Model, first: Pass | None = None) -> bool:
     """Whether its float outputs depend on torch's random numbers."""
     first = first or in_float64(model, ON_HOST)
-    if not first.drew or not first.outputs or any(output.isnan().any() for output in first.outputs.values()):
+    if (
+        not first.drew_random_numbers
+        or not first.outputs
+        or any(output.isnan().any() for output in first.outputs.values())
+    ):
         return False
-    others = (in_float64(model, ON_HOST, luck=luck) for luck in range(LUCKS))
+    others = (in_float64(model, ON_HOST, seed=seed) for seed in range(SEEDS_TO_TRY))
     return any(not compare(other.outputs, first.outputs, 1e-7).ok for other in others)
 
 

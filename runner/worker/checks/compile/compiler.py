@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from runner.core.contract import Blaming, Context, Failure
-from runner.core.trouble import Trouble
-from runner.worker import compat
+from runner.core.reasons.trouble import Trouble
 from runner.worker.backends import Backend
 from runner.worker.checks.compile.graph_decisions import recording_decisions
 from runner.worker.checks.compile.ledger import NotTried
 from runner.worker.checks.compile.settings import Settings
 from runner.worker.models.model import Model
-from runner.worker.verify.decisions import Decisions
-from runner.worker.verify.passes import Pass, PassOptions, one_pass, prepared
+from runner.worker.pytorch import compat
+from runner.worker.verify.float64 import Decisions, Pass, PassOptions
+from runner.worker.verify.model import on_device, run_pass
 
 
 class Miscompiled(Failure):
@@ -79,13 +79,13 @@ class Live:
 
     @classmethod
     def eager(cls, backend: Backend, model: Model, options: PassOptions) -> "Live":
-        with prepared(backend, model, options) as (module, _):
+        with on_device(backend, model, options) as (module, _):
             return cls(backend, options, module, module)
 
     def run(self, model: Model, scale: float = 1.0) -> Pass:
         """With the inputs of `model`. A loss `scale` of 0 leaves out the backward pass."""
         self.module.zero_grad()
-        return one_pass(self.backend, model, self.options, scale, wrap=lambda _: self.function, placed=self.module)
+        return run_pass(self.backend, model, self.options, scale, wrap=lambda _: self.function, placed=self.module)
 
 
 @contextmanager

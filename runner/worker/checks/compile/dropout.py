@@ -16,18 +16,17 @@ from torch import Tensor, nn
 
 from runner.core.contract import Context
 from runner.core.trusted import trusted
-from runner.worker import compat
 from runner.worker.checks.compile.calls import Change, advance, is_random, summary
 from runner.worker.checks.compile.compiler import Compiler, Live, Miscompiled, compiled, outcome
 from runner.worker.checks.compile.eager_errors import sparing_refusals
 from runner.worker.checks.compile.ledger import NotTried, Verdict
 from runner.worker.checks.compile.settings import Settings
-from runner.worker.dtypes import PRECISIONS
 from runner.worker.models.lending import Lender
 from runner.worker.models.model import Model
-from runner.worker.verify.compare import compare
-from runner.worker.verify.exact import as_real, same_tensors
-from runner.worker.verify.passes import Pass, PassOptions, directions
+from runner.worker.pytorch import compat
+from runner.worker.pytorch.dtypes import PRECISIONS
+from runner.worker.verify.compare import as_real, compare, same_tensors
+from runner.worker.verify.float64 import Pass, PassOptions, loss_weights
 
 OPTIONS = PassOptions(PRECISIONS["fp32"], gradients=True)  # a lower precision drowns finite differences
 SEEN = "seen in training mode, with dropout on"
@@ -47,7 +46,7 @@ def in_training(model: Model) -> Model:
     module.train()
     for (path, name), rate in model.dropout.items():
         setattr(module.get_submodule(path), name, rate)
-    return replace(model, held=module, kept={}, lender=Lender())  # finite differences write to the weights
+    return replace(model, held=module, lender=Lender())  # finite differences write to the weights
 
 
 def without_dropout(model: Model) -> Model:
@@ -55,7 +54,7 @@ def without_dropout(model: Model) -> Model:
     module = model.converted(Tensor.detach)
     for part in module.modules():
         part.training &= isinstance(part, (nn.RNNBase, compat.BatchNorm))
-    return replace(model, held=module, kept={})
+    return replace(model, held=module)
 
 
 def judge_dropout(ctx: Context, model: Model, settings: Settings, first: bool) -> Verdict:
@@ -183,7 +182,7 @@ class _Seeded:
     @trusted()
     def _projected(self, result: Pass) -> float:
         """The loss that the backward pass starts from, summed in float64."""
-        weights = directions(result.outputs, self._model.seed)
+        weights = loss_weights(result.outputs, self._model.seed)
         products = (output * weights[name].double() for name, output in result.outputs.items())
         return sum(float(_finite(product).sum()) for product in products)
 

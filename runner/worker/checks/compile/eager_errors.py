@@ -12,7 +12,7 @@ from runner.worker.backends import Backend
 from runner.worker.backends.refusal import BROKEN, is_out_of_memory, is_refusal
 from runner.worker.checks.compile.calls import summary
 from runner.worker.checks.compile.ledger import NotTried
-from runner.worker.verify.passes import PassOptions
+from runner.worker.verify.float64 import PassOptions
 
 # What torch, oneDNN and a model's own checks say of a half dtype that has reached code which does not expect it.
 ABOUT_DTYPES = re.compile(

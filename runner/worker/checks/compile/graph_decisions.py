@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from runner.worker import compat
-from runner.worker.verify.decisions import KINKED, PICKING, Decisions
+from runner.worker.pytorch import compat
+from runner.worker.verify.float64 import NON_SMOOTH, PICKING, Decisions
 
 
 def recording_decisions(
@@ -22,7 +22,7 @@ def recording_decisions(
     calls: list[tuple[str, int, bool]] = []  # the function, how many float inputs it has, and whether it picks
     for node in list(graph.nodes):
         name = str(getattr(node.target, "__name__", node.target))
-        if node.op not in ("call_function", "call_method") or name.strip("_") not in KINKED:
+        if node.op not in ("call_function", "call_method") or name.strip("_") not in NON_SMOOTH:
             continue
         given = [arg for arg in node.args if isinstance(arg, Node) and _is_float(_example(arg))]
         if not given:

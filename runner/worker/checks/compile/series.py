@@ -12,17 +12,21 @@ from runner.worker.checks.compile.compiler import Compiler, Miscompiled, compile
 from runner.worker.checks.compile.eager_errors import sparing_refusals
 from runner.worker.checks.compile.ledger import NotTried, Verdict
 from runner.worker.checks.compile.settings import Settings
-from runner.worker.dtypes import dtype_name
 from runner.worker.models.model import Model
-from runner.worker.verify.compare import Comparison, Tolerance, defect
-from runner.worker.verify.decisions import Decisions
-from runner.worker.verify.end_to_end import Limits, judge
-from runner.worker.verify.inconclusive import doubt_in, headline_of
-from runner.worker.verify.model import judge_on
-from runner.worker.verify.overflow import overflow
-from runner.worker.verify.passes import Pass, PassOptions, require_autocast
-from runner.worker.verify.sizes import size_of
-from runner.worker.verify.watched import Watcher, run_watched, with_decisions
+from runner.worker.pytorch.dtypes import dtype_name
+from runner.worker.verify.compare import Comparison, Tolerance, defect, size_of
+from runner.worker.verify.float64 import Decisions, Pass, PassOptions
+from runner.worker.verify.model import (
+    PassObserver,
+    fp16_overflow,
+    judge_with_decisions,
+    measure_to_report,
+    require_autocast,
+    run_observed,
+    why_pass_is_inconclusive,
+    with_decisions,
+)
+from runner.worker.verify.whole_pass import Limits, judge_pass
 
 
 class Series(ExitStack):
@@ -49,12 +53,12 @@ class Series(ExitStack):
         self._made.append((call, eager.loss_scale))
         actual = outcome(self._ctx, call, self._compiler, partial(self._run, call, eager.loss_scale), essential, seen)
         comparison = self._compared(call, actual, eager, seen)
-        closest = headline_of(comparison, actual)
+        closest = measure_to_report(comparison, actual)
         if essential or comparison.mismatches:
             self._ctx.report(error=closest.error, limit=closest.limit)
         if comparison.mismatches:
             raise Miscompiled(f"{comparison}\n{seen}")
-        return Verdict(closest.error, closest.limit, doubt_in(comparison, actual))
+        return Verdict(closest.error, closest.limit, why_pass_is_inconclusive(comparison, actual))
 
     def _eagerly(self, change: Change, essential: bool) -> tuple[Call, Pass]:
         backend, options = self._ctx.backend, self._options
@@ -64,7 +68,7 @@ class Series(ExitStack):
         try:
             require_autocast(backend, options)
             with nullcontext() if essential else sparing_refusals(backend, options):
-                eager = run_watched(backend, call, options)
+                eager = run_observed(backend, call, options)
         except Skip as lacking:
             raise NotTried(str(lacking)) from None
         return call, with_decisions(backend, call, options, eager) if eager.decisions is None else eager
@@ -92,7 +96,7 @@ class Series(ExitStack):
         gradients = {name: g for name, g in actual.gradients.items() if name in eager.gradients or size_of(g).peak}
         actual = replace(actual, gradients=gradients, padding=eager.padding, arithmetic=eager.arithmetic)
         asked = self._compiler.decisions
-        comparison = judge(
+        comparison = judge_pass(
             call, options, replace(actual, decisions=asked.fetched() if asked else eager.decisions), limits
         )
         if comparison.mismatches:
@@ -102,7 +106,7 @@ class Series(ExitStack):
             self._start(asked := options.decisions())
             for made in self._made:
                 self._run(*made)
-            comparison = judge(call, options, replace(actual, decisions=asked.fetched()), limits)
+            comparison = judge_pass(call, options, replace(actual, decisions=asked.fetched()), limits)
         found, wanted = (result.outputs | (result.discrete or {}) for result in (actual, eager))
         dtypes = (
             defect(f"its dtype is {dtype_name(found[name].dtype)}, and {dtype_name(tensor.dtype)} in eager").named(name)
@@ -116,17 +120,17 @@ class Series(ExitStack):
     def _require_eager_right(self, call: Call, eager: Pass, limits: Limits, seen: str) -> None:
         """A call that the suite did not ask for may miss its own tolerance, or overflow fp16. Anything else fails."""
         backend, options = self._ctx.backend, self._options
-        if not (comparison := judge_on(backend, call, options, eager, limits)).mismatches:
+        if not (comparison := judge_with_decisions(backend, call, options, eager, limits)).mismatches:
             return
         unsuitable = NotTried(f"eager does not match float64 either: {comparison.worst}")
         if limits.own:
-            comparison = judge_on(backend, call, options, eager, Limits.for_model(call, options))
+            comparison = judge_with_decisions(backend, call, options, eager, Limits.for_model(call, options))
             if not comparison.mismatches:
                 raise unsuitable
         if options.precision.name == "fp16" and (
-            comparison.worst.defect or overflow(backend, call, options, comparison)
+            comparison.worst.defect or fp16_overflow(backend, call, options, comparison)
         ):
-            run_watched(backend, call, options, watcher := Watcher.of(backend, options, "distinct"))
-            if not watcher.faults:  # each op is right, so the values are too large for the dtype
+            run_observed(backend, call, options, observer := PassObserver.of(backend, options, "distinct"))
+            if not observer.faults:  # each op is right, so the values are too large for the dtype
                 raise unsuitable
         raise Failure(f"the model is wrong without the compiler too\n{comparison}\n{seen}")

@@ -9,8 +9,8 @@ import torch
 
 from runner.core.contract import Skip
 from runner.core.documents.problems import quote, suggest
-from runner.worker import compat
 from runner.worker.backends import Backend
+from runner.worker.pytorch import compat
 
 ARGUMENTS = ("backend", "mode", "dynamic", "fullgraph")
 KINDS: dict[type, tuple[str, tuple[type, ...]]] = {

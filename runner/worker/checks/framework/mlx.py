@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from runner.core.contract import Context, Values
-from runner.worker.dtypes import PRECISIONS
+from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.verify.compare import compare
 
 

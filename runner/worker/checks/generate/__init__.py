@@ -5,23 +5,30 @@ from typing import Any
 from torch import Tensor
 
 from runner.core.contract import Context, Failure, Skip, Values, check
+from runner.core.process import progress
 from runner.core.trusted import trusted
 from runner.worker.backends import Backend
-from runner.worker.checks.generate.decoding import MASK, TOKENS, Batch, Decoding, Way, unpadded
+from runner.worker.checks.generate.decoding import CHOSEN_TOKENS, MASK, TOKENS, Batch, Decoding, Way, unpadded
 from runner.worker.checks.generate.positions import DecodingOptions, SparingTables
 from runner.worker.checks.generate.verdict import EXACT, Trial
-from runner.worker.dtypes import PRECISIONS
 from runner.worker.models import Model
 from runner.worker.models.pretrained_inputs import is_causal, is_transformers, pad_token
 from runner.worker.models.prompts import context_of, padded
-from runner.worker.verify import progress
-from runner.worker.verify.compare import Comparison, Measure
-from runner.worker.verify.end_to_end import Limits
-from runner.worker.verify.inconclusive import gap_in, headline_of, require_digits
-from runner.worker.verify.model import MAX_NAMED, Scrutiny, wrong_ops
-from runner.worker.verify.passes import Pass, PassOptions, one_pass, require_supported
-from runner.worker.verify.sizes import size_of
-from runner.worker.verify.watched import Watcher, same_outputs
+from runner.worker.pytorch.dtypes import PRECISIONS
+from runner.worker.verify.compare import Comparison, Measure, size_of
+from runner.worker.verify.float64 import Pass, PassOptions
+from runner.worker.verify.model import (
+    MAX_NAMED,
+    CheckOptions,
+    PassObserver,
+    measure_to_report,
+    require_supported,
+    run_pass,
+    same_outputs,
+    skip_if_digits_are_lost,
+    why_ops_are_inconclusive,
+)
+from runner.worker.verify.whole_pass import Limits
 
 NEW_TOKENS = 16
 
@@ -43,29 +50,33 @@ def generate(
     decoding = decoding.but(way=ways[0], at_each_step=backend.synchronize)
 
     progress.stage("decoding, with each op checked")
-    watcher = Scrutiny(ops).watcher(ctx, options)
-    watched = one_pass(backend, decoding, options, whole=lambda: watcher)
+    observer = CheckOptions(ops).observer(ctx, options)
+    watched = run_pass(backend, decoding, options, whole=lambda: observer)
     first, speed = _timed(backend, decoding, options)
-    watcher.same_bits = same_outputs(first, watched)
+    observer.same_bits = same_outputs(first, watched)
     del watched
-    tokens = model.kept[TOKENS] = (first.discrete or {})[TOKENS]  # for `--record`
+    tokens = CHOSEN_TOKENS[model] = (first.discrete or {})[TOKENS]
     ctx.report(**speed, **_texts(model, decoding, tokens))
     if model.spread:
-        ctx.report(devices=sorted(str(device) for device in watcher.devices if device.type == backend.device.type))
-    if faults := wrong_ops(ctx, model, watcher):
+        ctx.report(devices=sorted(str(device) for device in observer.devices if device.type == backend.device.type))
+    if faults := observer.report(ctx, model):
         raise Failure(faults)
 
     progress.stage("decoding each prompt alone, and without the cache")
     forced, logits = decoding.forced_to(tokens), dict(first.outputs)
     for way in ways[1:]:
-        logits |= one_pass(backend, forced.but(way=way), options, whole=lambda: watcher).outputs
-    if faults := wrong_ops(ctx, model, watcher):
+        logits |= run_pass(backend, forced.but(way=way), options, whole=lambda: observer).outputs
+    if faults := observer.report(ctx, model):
         raise Failure(faults)
 
-    actual = replace(first, outputs=logits, discrete=None, buffers=None, repeats=watcher.same_bits)
-    comparison = _require_right(ctx, Trial(backend, options, forced, forced.as_reference(*ways), ways, actual), watcher)
-    if (loose := [found for found in comparison.measures if found.inconclusive]) and (gap := gap_in(watcher)):
-        if ops is None and not watcher.compared:  # slow on this device, but nothing else can tell
+    actual = replace(first, outputs=logits, discrete=None, buffers=None, repeats=observer.same_bits)
+    comparison = _require_right(
+        ctx, Trial(backend, options, forced, forced.as_reference(*ways), ways, actual), observer
+    )
+    if (loose := [found for found in comparison.measures if found.inconclusive]) and (
+        gap := why_ops_are_inconclusive(observer)
+    ):
+        if ops is None and not observer.compared:  # slow on this device, but nothing else can tell
             return generate(ctx, model=model, dtype=dtype, new_tokens=new_tokens, padding=padding, ops="distinct")
         raise Skip(f"inconclusive: {loose[0].name} is {loose[0].error:.2g} off, which rounding explains, and {gap}")
     if not any(size_of(step).peak for step in logits.values()):
@@ -121,7 +132,7 @@ def _timed(backend: Backend, decoding: Decoding, options: PassOptions) -> tuple[
         backend.synchronize()
         times.append(time.perf_counter())
 
-    result = one_pass(backend, decoding.but(at_each_step=note), options)
+    result = run_pass(backend, decoding.but(at_each_step=note), options)
     runs = [times[start : start + decoding.steps] for start in range(0, len(times), decoding.steps)]
     seconds = sum(run[-1] - run[0] for run in runs)
     return result, {"tokens_per_second": _rows(decoding) * (decoding.steps - 1) / seconds if seconds else None}
@@ -137,7 +148,7 @@ def _texts(model: Model, decoding: Decoding, tokens: Tensor) -> Values:
     return values
 
 
-def _require_right(ctx: Context, trial: Trial, watcher: Watcher) -> Comparison:
+def _require_right(ctx: Context, trial: Trial, observer: PassObserver) -> Comparison:
     def fail(wrong: list[Measure], why: str) -> Failure:
         ctx.report(first_divergence=trial.first_step(wrong), error=wrong[0].error, limit=wrong[0].limit)
         return Failure(f"first diverges at {wrong[0]}\n{why}")
@@ -150,7 +161,7 @@ def _require_right(ctx: Context, trial: Trial, watcher: Watcher) -> Comparison:
     precision = trial.options.precision
     given = ctx.tolerance(precision.name)
     limits = replace(Limits.for_model(trial.plain, trial.options, given), rounding=SparingTables)
-    limits = replace(limits, in_advance=not watcher.compared and precision.name != "fp32")
+    limits = replace(limits, in_advance=not observer.compared and precision.name != "fp32")
     ctx.report(**trial.figures(), first_divergence=None)
     if precision.limit > EXACT or given is not None:
         require_right_code([])
@@ -162,9 +173,9 @@ def _require_right(ctx: Context, trial: Trial, watcher: Watcher) -> Comparison:
         raise fail(comparison.mismatches, trial.where(failing))
     if wrong := trial.wrong_token():
         raise Failure(wrong)
-    closest = headline_of(comparison, trial.actual)
-    closest = closest if closest.elements or not watcher.compared else watcher.closest
+    closest = measure_to_report(comparison, trial.actual)
+    closest = closest if closest.elements or not observer.compared else observer.closest
     loose = [found.name for found in comparison.measures if found.inconclusive]
     ctx.report(error=closest.error, limit=closest.limit, too_loose=loose[: 4 * MAX_NAMED])
-    require_digits(trial.plain, trial.options, trial.actual, comparison)
+    skip_if_digits_are_lost(trial.plain, trial.options, trial.actual, comparison)
     return comparison

@@ -4,16 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from runner.core.trusted import is_trusted, trusted
-from runner.worker.compat import without_dispatch_modes, without_function_modes
 from runner.worker.models import Model
 from runner.worker.models.inputs import Arguments
 from runner.worker.models.pretrained_inputs import accepted, is_causal, pad_token, start_token
 from runner.worker.models.prompts import padded
+from runner.worker.pytorch.compat import without_dispatch_modes, without_function_modes
 
 TOKENS, MASK = "tokens", "attention_mask"
 EAGER_UP_TO = 1024  # tokens; eager attention holds a score for every pair of them
@@ -27,11 +28,15 @@ class Way(str, Enum):
     UNCACHED = "without the cache"
 
 
+# The tokens that the last `generate` case chose for each model. `--record` saves the logits that follow them.
+CHOSEN_TOKENS: WeakKeyDictionary[Model, Tensor] = WeakKeyDictionary()
+
+
 def name_of(step: int, prompt: int, way: Way) -> str:
     return f"step {step + 1} of prompt {prompt + 1}, {way.value}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Decoding(Model):
     """Its inputs are a padded batch and the `tokens` to go on with. Without those it chooses its own, and returns them.
 
@@ -46,10 +51,10 @@ class Decoding(Model):
 
     @classmethod
     def of(cls, model: Model, batch: Batch, steps: int) -> "Decoding":
-        return cls(**vars(replace(model, given=Arguments((), batch), feed=None, kept={})), steps=steps)
+        return cls.like(model, given=Arguments((), batch), feed=None, steps=steps)
 
     def but(self, **changes: Any) -> "Decoding":
-        return replace(self, kept={}, **changes)
+        return replace(self, **changes)
 
     def forced_to(self, tokens: Tensor) -> "Decoding":
         return self.but(given=Arguments((), self.given.kwargs | {TOKENS: tokens}))

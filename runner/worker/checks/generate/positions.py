@@ -6,13 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from runner.accelerators.arithmetic import IEEE, Arithmetic
-from runner.worker.compat import storage_key
-from runner.worker.dtypes import PRECISIONS
-from runner.worker.modes import Run, tensors_in
-from runner.worker.verify.decisions import ROUNDING, Decisions
-from runner.worker.verify.lazy import Lazy
-from runner.worker.verify.passes import FOLLOW_WITHIN, PassOptions
-from runner.worker.verify.rounding import Rounding
+from runner.worker.pytorch.compat import storage_key
+from runner.worker.pytorch.dtypes import PRECISIONS
+from runner.worker.pytorch.modes import Run, tensors_in
+from runner.worker.verify.float64 import DECISION_SLACK, ROUNDING, Decisions, Lazy, PassOptions, Rounding
 
 
 class SparingTables(Rounding):
@@ -48,4 +45,4 @@ class _BarringIndices(Decisions):
 
 class DecodingOptions(PassOptions):
     def decisions(self, of_ops: bool = False) -> Decisions:
-        return _BarringIndices(FOLLOW_WITHIN * self.precision.limit, gradients=False)
+        return _BarringIndices(DECISION_SLACK * self.precision.limit, gradients=False)

@@ -9,14 +9,13 @@ from runner.core.contract import Values
 from runner.core.trusted import trusted
 from runner.worker.backends import Backend
 from runner.worker.checks.generate.decoding import TOKENS, Decoding, Way, name_of
-from runner.worker.dtypes import PRECISIONS
 from runner.worker.models.pretrained_inputs import is_causal
 from runner.worker.models.prompts import context_of
+from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.verify.compare import Comparison, Measure, measure
-from runner.worker.verify.end_to_end import Limits, judge
-from runner.worker.verify.passes import Pass, PassOptions
-from runner.worker.verify.reference import reference
-from runner.worker.verify.watched import with_decisions
+from runner.worker.verify.float64 import Pass, PassOptions, float64_reference
+from runner.worker.verify.model import with_decisions
+from runner.worker.verify.whole_pass import Limits, judge_pass
 
 EXACT = PRECISIONS["fp32"].limit  # for two float64 results: what is under it would not show in any dtype
 EXACT_STEPS = 8  # at least; each widens every weight once more
@@ -36,7 +35,7 @@ class Trial:
 
     @property
     def expected(self) -> dict[str, Tensor]:
-        return reference(self.plain, self.options).outputs
+        return float64_reference(self.plain, self.options).outputs
 
     @property
     def tokens(self) -> Tensor:
@@ -50,7 +49,7 @@ class Trial:
         return 1 + next(step for step, prompt in self.places() for way in Way if name_of(step, prompt, way) in names)
 
     def compared(self, limits: Limits) -> Comparison:
-        return judge(self.plain, self.options, self.actual, limits)
+        return judge_pass(self.plain, self.options, self.actual, limits)
 
     def with_its_decisions(self, comparison: Comparison, limits: Limits) -> Comparison:
         """A near-tie between experts falls either way. So a way that mismatches is judged again, by the same decoding
@@ -62,7 +61,7 @@ class Trial:
         for way in self.failing(comparison):
             twin = self.forced.but(way=way)
             own = replace(self.actual, outputs=self._logits(way))
-            again = judge(twin, self.options, with_decisions(self.backend, twin, self.options, own), limits)
+            again = judge_pass(twin, self.options, with_decisions(self.backend, twin, self.options, own), limits)
             measures |= {found.name: found for found in again.measures}
             if not again.ok:
                 break
@@ -134,7 +133,7 @@ class Trial:
         return {name: self.actual.outputs[name] for name in (name_of(*place, way) for place in self.places())}
 
     def _inexact(self, probe: Decoding) -> list[Measure]:
-        found = reference(probe, self.options).outputs
+        found = float64_reference(probe, self.options).outputs
         measures = (measure(name, logits, self.expected[name], EXACT) for name, logits in found.items())
         return [one for one in measures if not one.ok]
 

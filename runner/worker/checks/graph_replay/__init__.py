@@ -4,18 +4,16 @@ from dataclasses import replace
 from torch import Tensor
 
 from runner.core.contract import Context, Failure, Values, check
-from runner.core.trouble import Trouble
+from runner.core.reasons.trouble import Trouble
 from runner.worker.backends import Backend, Graph
 from runner.worker.checks.graph_replay.capturable import as_if_traced, first_upload, require_capturable, source_line
 from runner.worker.checks.graph_replay.probes import print_preview
 from runner.worker.checks.graph_replay.workload import NOISE, Workload, against_eager, require_right
-from runner.worker.dtypes import PRECISIONS
 from runner.worker.models import Model
-from runner.worker.verify.compare import Comparison, compare
-from runner.worker.verify.exact import same_bits
-from runner.worker.verify.inconclusive import require_telling
-from runner.worker.verify.passes import PassOptions, fetched, prepared
-from runner.worker.verify.watched import run_watched
+from runner.worker.pytorch.dtypes import PRECISIONS
+from runner.worker.verify.compare import Comparison, compare, same_bits
+from runner.worker.verify.float64 import PassOptions
+from runner.worker.verify.model import copied_to_host, on_device, run_observed, skip_if_trivial
 
 WARM_UPS = 2
 
@@ -24,7 +22,7 @@ WARM_UPS = 2
 def graph_replay(ctx: Context, *, model: Model, replays: int, probes: list[str], preview: int, capture: str) -> Values:
     """Capture once, then replay with fresh inputs, weights and seeds, comparing each replay with eager."""
     backend, options, given = ctx.backend, PassOptions(PRECISIONS["fp32"]), ctx.tolerance()
-    with backend.for_capture(), as_if_traced(), prepared(backend, model, options) as (module, inputs):
+    with backend.for_capture(), as_if_traced(), on_device(backend, model, options) as (module, inputs):
         require_capturable(model)
         work = Workload(backend, model, module, inputs, step=capture == "step")
         for _ in range(WARM_UPS):
@@ -54,7 +52,7 @@ def graph_replay(ctx: Context, *, model: Model, replays: int, probes: list[str],
         require_right(backend, variant, options, replayed)
     if not model.builtin:
         options = replace(options, gradients=capture == "step")
-        require_telling(backend, model, options, run_watched(backend, model, options))
+        skip_if_trivial(backend, model, options, run_observed(backend, model, options))
     return {}
 
 
@@ -73,4 +71,4 @@ def _captured(backend: Backend, model: Model, work: Workload) -> Graph:
 
 
 def _copied(backend: Backend, results: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.clone() for name, tensor in fetched(backend, results).items()}
+    return {name: tensor.clone() for name, tensor in copied_to_host(backend, results).items()}

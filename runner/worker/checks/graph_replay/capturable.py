@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from runner.core.contract import Failure
-from runner.core.trouble import Trouble
+from runner.core.reasons.trouble import Trouble
 from runner.core.trusted import trusted
-from runner.worker import compat
-from runner.worker.compat import tree_leaves
 from runner.worker.models.model import Model
 from runner.worker.models.on_host import on_host
-from runner.worker.modes import Calls, Ops, tensors_in
+from runner.worker.pytorch import compat
+from runner.worker.pytorch.compat import tree_leaves
+from runner.worker.pytorch.modes import Calls, Ops, tensors_in
 
 BYPASSING = {"tolist", "numpy", "__array__"}  # these reach no kernel
 READING = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "bincount", "unique_consecutive"}

@@ -10,12 +10,10 @@ from runner.worker.backends import Backend
 from runner.worker.checks.graph_replay.probes import PROBE, probing
 from runner.worker.models.inputs import Arguments
 from runner.worker.models.model import Model
-from runner.worker.verify.compare import Comparison, compare, measure
-from runner.worker.verify.end_to_end import GRADIENT, Limits
-from runner.worker.verify.inconclusive import require_digits
-from runner.worker.verify.model import judge_on
-from runner.worker.verify.passes import Pass, PassOptions, directions, projection
-from runner.worker.verify.sizes import size_of
+from runner.worker.verify.compare import Comparison, compare, measure, size_of
+from runner.worker.verify.float64 import Pass, PassOptions, loss_weights, weighted_loss
+from runner.worker.verify.model import judge_with_decisions, skip_if_digits_are_lost
+from runner.worker.verify.whole_pass import GRADIENT, Limits
 
 NOISE = "random numbers"
 UPDATED = "updated "
@@ -42,13 +40,13 @@ class Workload:
     def variant(self, draw: int) -> Model:
         """The model with other inputs and, after the first draw, other weights."""
         if draw == 1:
-            return replace(self._model, given=self._model.inputs(draw), kept={})
+            return replace(self._model, given=self._model.inputs(draw))
         module = self._model.copy()
         with trusted(), torch.no_grad():
             generator = torch.Generator().manual_seed(self._model.seed + draw)
             for parameter in module.parameters():
                 parameter.mul_(1 + WEIGHT_STEP * (2 * float(torch.rand((), generator=generator)) - 1))
-        return replace(self._model, held=module, given=self._model.inputs(draw), kept={})
+        return replace(self._model, held=module, given=self._model.inputs(draw))
 
     def load(self, variant: Model, draw: int) -> None:
         """Overwrite the inputs, weights and buffers where they lie, and reseed."""
@@ -63,10 +61,10 @@ class Workload:
 
     def _train(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         if not self._directions:  # during warm-up, as a graph cannot copy from the host
-            weights = directions(outputs, self._model.seed)
+            weights = loss_weights(outputs, self._model.seed)
             self._directions = {name: weight.to(self._backend.device) for name, weight in weights.items()}
         parameters = {name: p for name, p in self._module.named_parameters() if p.requires_grad}
-        loss = projection(outputs, self._directions)
+        loss = weighted_loss(outputs, self._directions)
         gradients = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
         results = {}
         with torch.no_grad():
@@ -95,11 +93,11 @@ def require_right(backend: Backend, variant: Model, options: PassOptions, result
         replace(options, gradients=bool(gradients)),
         Pass(outputs, gradients, arithmetic=backend.arithmetic()),
     )
-    comparison = judge_on(backend, variant, options, actual, Limits.for_model(variant, options))
+    comparison = judge_with_decisions(backend, variant, options, actual, Limits.for_model(variant, options))
     comparison.require_match(context)
     for name, weight in variant.module.named_parameters():
         if (key := UPDATED + name) in results:
             with trusted():
                 expected = weight.detach().double() - LEARNING_RATE * results[GRADIENT + name].double()
             compare({key: results[key]}, {key: expected}, options.precision.layer_limit).require_match(context)
-    require_digits(variant, options, actual, comparison)
+    skip_if_digits_are_lost(variant, options, actual, comparison)

@@ -2,7 +2,7 @@ from runner.core.contract import Context, Failure, Skip, Values, check
 from runner.worker.checks.kernels.families import table
 from runner.worker.checks.kernels.replay import replay
 from runner.worker.checks.kernels.sweep import Sweep
-from runner.worker.dtypes import PRECISIONS
+from runner.worker.pytorch.dtypes import PRECISIONS
 
 
 @check("kernels")

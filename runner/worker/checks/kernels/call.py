@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from runner.worker.checks.kernels.table import Sample
-from runner.worker.verify.op_reference import Results
+from runner.worker.verify.op import Results
 
 
 class Call:

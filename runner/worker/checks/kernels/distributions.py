@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from runner.core.excuses import ErrorSize
+from runner.core.reasons.excuses import ErrorSize
 from runner.worker.verify.compare import Measure, defect, within, worst
 
 LOG_ODDS = math.log(2e12)

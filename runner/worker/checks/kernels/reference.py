@@ -7,17 +7,24 @@ import torch
 from torch import Tensor
 
 from runner.accelerators.arithmetic import IEEE, Arithmetic
-from runner.core.excuses import ErrorSize
+from runner.core.reasons.excuses import ErrorSize
 from runner.worker.checks.kernels.call import Call
 from runner.worker.checks.kernels.layouts import stored
 from runner.worker.checks.kernels.table import Op, Operand, Sample
 from runner.worker.checks.kernels.values import Source
-from runner.worker.modes import Ops
-from runner.worker.verify.compare import GARBAGE, Measure, defect
-from runner.worker.verify.definitions import by_definition
-from runner.worker.verify.exact import differing, same_bits, unequal
-from runner.worker.verify.op_limits import measure_exactly, measure_op
-from runner.worker.verify.op_reference import DRAWS, FEW, Kind, OpReference, Results, Sensitivity, finite
+from runner.worker.pytorch.modes import Ops
+from runner.worker.verify.compare import (
+    GARBAGE_RATIO,
+    Measure,
+    defect,
+    differing,
+    finite,
+    measure_exactly,
+    same_bits,
+    unequal,
+)
+from runner.worker.verify.op import DRAWS, FEW, Kind, OpReference, Results, Sensitivity, measure_op
+from runner.worker.verify.references import by_definition
 
 
 class Reference(OpReference):
@@ -108,7 +115,7 @@ class Reference(OpReference):
         peers = [finite(result.double()) for result in (expected, *others)]
         norm, peak = max(float(peer.norm()) for peer in peers), max(float(peer.abs().max()) for peer in peers)
         errors = actual.double() - expected.double()
-        garbage = ~(errors.abs() <= GARBAGE * peak) & differing(actual, expected.to(actual.dtype))
+        garbage = ~(errors.abs() <= GARBAGE_RATIO * peak) & differing(actual, expected.to(actual.dtype))
         error = float(finite(errors).masked_fill(garbage, 0).norm())
         return ErrorSize(float(garbage.double().mean()), error / norm if norm else 0)
 

@@ -10,22 +10,36 @@ import torch
 from torch import Tensor
 
 from runner.core.contract import Context, Failure, Skip, Values
-from runner.core.excuses import Cause, WhyNot
+from runner.core.reasons.excuses import Cause
+from runner.core.stored.workload import Record, read_calls
 from runner.core.trusted import trusted
-from runner.core.workload import Record, read_calls
 from runner.worker.backends.refusal import is_out_of_memory, is_refusal
-from runner.worker.dtypes import PRECISIONS, dtype_name
-from runner.worker.verify.compare import Excused, within, worst
-from runner.worker.verify.definitions import NoReference
-from runner.worker.verify.excuses import Excuse, report_excused
-from runner.worker.verify.known import known_excuses, known_fault_in, platform_of
-from runner.worker.verify.op_call import Mismatch
-from runner.worker.verify.op_check import Check, Sample
-from runner.worker.verify.op_record import arguments_of, drawn, info_for, split, tensor_records, with_saved
-from runner.worker.verify.op_source import Source
-from runner.worker.verify.ops import MAX_FAULTS, OpChecker, OpFault
+from runner.worker.pytorch.dtypes import PRECISIONS, dtype_name
+from runner.worker.verify.checker import (
+    OpChecker,
+    OpFault,
+    OpTally,
+    known_excuses,
+    known_fault_in,
+    platform_of,
+    report_excused,
+)
+from runner.worker.verify.compare import Excuse, worst
+from runner.worker.verify.explain import CallSite
+from runner.worker.verify.op import (
+    CallCheck,
+    Mismatch,
+    Sampling,
+    arguments_of,
+    draw_tensors,
+    split_arguments,
+    tensor_records,
+    traits_of_record,
+    with_forward_results,
+)
+from runner.worker.verify.references import NoReference
 
-SAMPLE = Sample(piece=2**20, most=8, largest=2**25)
+SAMPLE = Sampling(piece=2**20, most=8, largest=2**25)
 MAX_REASON = 160
 HOST = torch.device("cpu")
 
@@ -56,18 +70,16 @@ def replay(ctx: Context, path: str, known_faults: str) -> Values:
     return {}
 
 
-class Replay:
+class Replay(OpTally):
     def __init__(self, ctx: Context, excuse_known_faults: bool) -> None:
+        super().__init__()
         self._backend, self._excuse_known_faults = ctx.backend, excuse_known_faults
-        self.excused: dict[tuple[str, WhyNot], Excused] = {}  # the first of each op and reason
-        self.tried, self.compared = Counter[str](), Counter[str]()
+        self.tried: Counter[str] = Counter()
         self.refused: dict[str, list[str]] = {}
-        self.faults: list[OpFault] = []
-        self.closest = within("nothing", 0, 0)
 
     def one(self, call: Record, seed: int) -> None:
         op = call["op"].rpartition(".")[0]
-        if len(self.faults) >= MAX_FAULTS or any(fault.op == op for fault in self.faults):
+        if self.has_enough_faults(op):
             return
         self.tried[op] += 1
         try:
@@ -82,18 +94,18 @@ class Replay:
             self.refused.setdefault(op, []).append(str(reason).strip().partition("\n")[0][:MAX_REASON])
 
     def _run(self, call: Record, seed: int, op: str) -> None:
-        info, device, arithmetic = info_for(call), self._backend.device, self._arithmetic(call)
+        traits, device, arithmetic = traits_of_record(call), self._backend.device, self._arithmetic(call)
         with trusted():
             values = _valid(call, seed)
         try:
             with trusted():
                 arguments = arguments_of(call, values, device)
-            if _elsewhere(info.name, device):
-                self._by_name(info.name, arguments, arithmetic)
+            if _elsewhere(traits.name, device):
+                self._by_name(traits.name, arguments, arithmetic)
                 return
-            args, kwargs = split(info, with_saved(info, arguments))
-            check = Check(info, args, kwargs, device, arithmetic, SAMPLE, self._excuses)
-            returned = info.op(*args, **kwargs)
+            args, kwargs = split_arguments(traits, with_forward_results(traits, arguments))
+            check = CallCheck(traits, args, kwargs, device, arithmetic, SAMPLE, self._excuses)
+            returned = traits.op(*args, **kwargs)
         except (RuntimeError, TypeError) as error:
             halves = {name for name in ("bf16", "fp16") if name in map(_dtype, tensor_records(call))}
             lacking = is_refusal(error, all(map(self._backend.native, halves))) or _lacks_a_dtype(call, device)
@@ -105,7 +117,7 @@ class Replay:
             self.excused.setdefault((op, excused.why), excused)
         if check.why_not and check.why_not.cause is not Cause.KNOWN_FAULT:
             raise NoReference(str(check.why_not))
-        self.faults += [OpFault.of(check, Source())] if check.wrong else []
+        self.faults += [OpFault.of(check, CallSite())] if check.wrong else []
         self.compared[op] += 1
         self.closest = worst(self.closest, *check.measures)
 
@@ -134,14 +146,14 @@ class Replay:
 
 def _valid(call: Record, seed: int) -> list[Tensor]:
     """Made-up indices and masks may not fit each other. The CPU then raises, where a GPU would break for good."""
-    info = info_for(call)
+    traits = traits_of_record(call)
     try:
-        values = drawn(call, seed)
+        values = draw_tensors(call, seed)
         arguments = arguments_of(call, values, HOST)
         whole_numbers = any(not (value.is_floating_point() or value.is_complex()) for value in values)
-        if (whole_numbers or "linalg" in info.name) and not _elsewhere(info.name, HOST):
-            args, kwargs = split(info, with_saved(info, arguments))
-            info.op(*args, **kwargs)
+        if (whole_numbers or "linalg" in traits.name) and not _elsewhere(traits.name, HOST):
+            args, kwargs = split_arguments(traits, with_forward_results(traits, arguments))
+            traits.op(*args, **kwargs)
     except (RuntimeError, IndexError, ValueError, TypeError) as error:
         if not is_refusal(error, native=False):
             raise NoReference(f"made-up values do not suit it: {error}") from None

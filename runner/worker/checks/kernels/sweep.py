@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from runner.core.excuses import Finding
+from runner.core.reasons.excuses import Finding
 from runner.core.trusted import trusted
 from runner.machine.known_faults import objections
 from runner.worker.backends import Backend
@@ -15,11 +15,11 @@ from runner.worker.checks.kernels.layouts import EXPANDED
 from runner.worker.checks.kernels.reference import Reference
 from runner.worker.checks.kernels.table import Op, Sample
 from runner.worker.checks.kernels.trial import Trial
-from runner.worker.dtypes import Precision
-from runner.worker.verify.compare import Measure, defect, within, worst
-from runner.worker.verify.excuses import apply_excuses
-from runner.worker.verify.known import known_excuses, platform_of
-from runner.worker.verify.passes import PassOptions, arithmetic_of
+from runner.worker.pytorch.dtypes import Precision
+from runner.worker.verify.checker import known_excuses, platform_of
+from runner.worker.verify.compare import Measure, apply_excuses, defect, within, worst
+from runner.worker.verify.float64 import PassOptions
+from runner.worker.verify.model import arithmetic_of
 
 BATCH = 32  # trials in one graph, on a device that compiles each
 SMALL = 2**13  # elements: a larger sample is there for its size, and is not repeated for an expanded gradient

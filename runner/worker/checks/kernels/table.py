@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.worker.checks.kernels.distributions import Distribution
-from runner.worker.verify.op_reference import Kind
+from runner.worker.verify.op import Kind
 
 PAST_15 = 2**15 + 1
 PAST_16 = 2**16 + 1

@@ -6,16 +6,15 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from runner.core.excuses import ErrorSize
+from runner.core.reasons.excuses import ErrorSize
 from runner.core.trusted import trusted
 from runner.worker.backends import Backend
 from runner.worker.checks.kernels.call import Call
 from runner.worker.checks.kernels.distributions import follows
 from runner.worker.checks.kernels.layouts import Placed, place, place_expanded
 from runner.worker.checks.kernels.reference import Reference
-from runner.worker.verify.compare import Measure, defect
-from runner.worker.verify.exact import same_bits
-from runner.worker.verify.op_reference import Results
+from runner.worker.verify.compare import Measure, defect, same_bits
+from runner.worker.verify.op import Results
 
 HOST = torch.device("cpu")
 DIRTY_BLOCKS = 3  # of each size: an allocator may not hand back the very block that was freed last

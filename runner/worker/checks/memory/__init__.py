@@ -3,7 +3,7 @@ from contextlib import nullcontext
 import torch
 
 from runner.core.contract import Context, Failure, Values, check
-from runner.core.trouble import Trouble
+from runner.core.reasons.trouble import Trouble
 from runner.core.units import format_bytes
 from runner.machine.memory import capped
 from runner.worker.backends.refusal import is_out_of_memory

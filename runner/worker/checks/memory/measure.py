@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from runner.worker.backends import Backend
 from runner.worker.checks.memory.estimate import Estimate
 from runner.worker.checks.shared.training import settings
-from runner.worker.compat import tree_leaves
 from runner.worker.models.model import Model
 from runner.worker.models.outputs import split_outputs
-from runner.worker.modes import Ops
-from runner.worker.verify.passes import PassOptions, casting, directions, projection
+from runner.worker.pytorch.compat import tree_leaves
+from runner.worker.pytorch.modes import Ops
+from runner.worker.verify.float64 import PassOptions, loss_weights, weighted_loss
+from runner.worker.verify.model import autocast_for
 
 STEPS = 2  # Adam makes its moments in the first, so only the second holds them beside the activations
 
@@ -88,9 +89,9 @@ def _step(backend: Backend, model: Model, options: PassOptions, module: nn.Modul
 
 
 def _backpropagate(backend: Backend, model: Model, options: PassOptions, module: nn.Module) -> None:
-    with casting(backend, options):
+    with autocast_for(backend, options):
         outputs, _ = split_outputs(model.results(module, model.inputs().to(backend.device)))
     # The loss's weights are copied on the CPU too, so that they count as they do on any other device.
-    weights = {name: drawn.to(backend.device, copy=True) for name, drawn in directions(outputs, model.seed).items()}
-    if outputs and (loss := projection(outputs, weights)).requires_grad:
+    weights = {name: drawn.to(backend.device, copy=True) for name, drawn in loss_weights(outputs, model.seed).items()}
+    if outputs and (loss := weighted_loss(outputs, weights)).requires_grad:
         loss.backward()

@@ -5,7 +5,7 @@ import torch
 from runner.core.contract import Context, Failure, Values, check
 from runner.worker.backends.refusal import is_refusal
 from runner.worker.checks.precision.bits import PRODUCTS, effective_bits, format_of
-from runner.worker.dtypes import PRECISIONS
+from runner.worker.pytorch.dtypes import PRECISIONS
 
 # Each makes a library lower float32 whatever torch asks of it.
 OVERRIDES = (

@@ -14,7 +14,7 @@ from runner.core.contract import Failure
 from runner.core.trusted import trusted
 from runner.worker.backends import Backend
 from runner.worker.checks.shared.pacing import room, submit, timed
-from runner.worker.dtypes import PRECISIONS, Precision
+from runner.worker.pytorch.dtypes import PRECISIONS, Precision
 from runner.worker.verify.compare import compare
 
 ROWS, COLUMNS = 127, 131  # primes, so that no tile of a kernel looks like its neighbours

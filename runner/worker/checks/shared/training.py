@@ -6,9 +6,10 @@ from contextlib import contextmanager
 import torch
 
 from runner.worker.backends import Backend
-from runner.worker.dtypes import PRECISIONS
 from runner.worker.models.model import Model
-from runner.worker.verify.passes import PassOptions, require_autocast
+from runner.worker.pytorch.dtypes import PRECISIONS
+from runner.worker.verify.float64 import PassOptions
+from runner.worker.verify.model import require_autocast
 
 
 def training_options(backend: Backend, model: Model, dtype: str) -> PassOptions:

@@ -11,10 +11,10 @@ from unittest import mock
 import torch
 
 from runner.machine.tpu import tpu_chips
-from runner.worker import compat
 from runner.worker.backends.tpu import XlaTpu
 from runner.worker.backends.xla import import_xla
 from runner.worker.checks.shared.xla_ordinals import Host, Layout, Replica
+from runner.worker.pytorch import compat
 
 Result = TypeVar("Result")
 CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}

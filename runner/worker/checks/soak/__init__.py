@@ -8,7 +8,7 @@ from runner.worker.checks.shared.pacing import borrowing, room
 from runner.worker.checks.shared.products import chosen_precision, fitted
 from runner.worker.checks.soak.load import Load
 from runner.worker.checks.soak.patterns import BadMemory, Patterns
-from runner.worker.dtypes import Precision
+from runner.worker.pytorch.dtypes import Precision
 
 HOST_THREADS = 2
 

@@ -10,7 +10,7 @@ from runner.core.contract import Failure
 from runner.core.trusted import trusted
 from runner.worker.backends import Backend
 from runner.worker.checks.shared.pacing import submit
-from runner.worker.verify.exact import unequal
+from runner.worker.verify.compare import unequal
 
 BLOCK_BYTES = 2**26
 WORKING_BLOCKS = 3  # the random words, and what reading a block takes

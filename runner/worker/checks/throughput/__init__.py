@@ -5,7 +5,7 @@ from runner.core.contract import Context, Values, check
 from runner.worker.checks.shared.pacing import borrowing
 from runner.worker.checks.shared.products import BURST, chosen_precision, fitted
 from runner.worker.checks.throughput.streams import memory_bandwidth, transfer_rates
-from runner.worker.dtypes import Precision
+from runner.worker.pytorch.dtypes import Precision
 
 FEWEST_BURSTS = 3
 LOW_SHARE = 0.15  # a healthy card held back by its power cap still reaches about twice this

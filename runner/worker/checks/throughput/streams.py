@@ -9,7 +9,7 @@ from runner.core.contract import Failure
 from runner.core.trusted import trusted
 from runner.worker.backends import Backend
 from runner.worker.checks.shared.pacing import room, submit, timed
-from runner.worker.verify.exact import unequal
+from runner.worker.verify.compare import unequal
 
 STREAM_BYTES = 2**29  # far more than any cache holds
 TRANSFER_BYTES = 2**27

@@ -7,7 +7,7 @@ from runner.worker.checks.train.run import Run
 from runner.worker.checks.train.tasks import task_for
 from runner.worker.checks.train.trainer import Trainer
 from runner.worker.models import Model
-from runner.worker.verify.model import Scrutiny
+from runner.worker.verify.model import CheckOptions
 
 
 @check("train")
@@ -35,7 +35,7 @@ def train(
         with settings(ctx.backend, model, options):
             trainer = Trainer(accelerator, ctx.backend, task, model.on(ctx.backend), rate)
             ctx.report(device=str(ctx.backend.device))
-            values = Run(ctx, model, options, trainer, unused, Scrutiny(ops, surrogate=tuple(surrogate))).train(
+            values = Run(ctx, model, options, trainer, unused, CheckOptions(ops, surrogate=tuple(surrogate))).train(
                 epochs, steps
             )
         ctx.report(**values)

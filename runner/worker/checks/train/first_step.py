@@ -10,20 +10,12 @@ from runner.core.trusted import trusted
 from runner.worker.checks.train.trainer import Trainer
 from runner.worker.models.inputs import Arguments
 from runner.worker.models.model import Model
-from runner.worker.modes import Calls
-from runner.worker.verify.passes import (
-    Pass,
-    PassOptions,
-    arithmetic_of,
-    buffers_of,
-    changed_buffers,
-    directions,
-    fetched,
-)
-from runner.worker.verify.watched import Watcher
+from runner.worker.pytorch.modes import Calls
+from runner.worker.verify.float64 import Pass, PassOptions, buffers_of, changed_buffers, loss_weights
+from runner.worker.verify.model import PassObserver, arithmetic_of, copied_to_host
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Step(Model):
     """A model whose inputs are one step's batches and whose output is their mean loss, with no accumulation."""
 
@@ -33,7 +25,7 @@ class Step(Model):
         return {"loss": torch.stack([self.loss(module, Arguments(*batch)) for batch in inputs.args]).mean()}
 
 
-def first_step(trainer: Trainer, model: Model, options: PassOptions, watcher: Watcher) -> tuple[Step, Pass]:
+def first_step(trainer: Trainer, model: Model, options: PassOptions, observer: PassObserver) -> tuple[Step, Pass]:
     decisions, before = options.decisions(), buffers_of(trainer.module)
 
     def watch(place: int) -> Calls:
@@ -42,12 +34,14 @@ def first_step(trainer: Trainer, model: Model, options: PassOptions, watcher: Wa
             decisions = options.decisions()
         return Calls(decisions.record)
 
-    with watcher:
+    with observer:
         loss = trainer.step(0, watch)
-    gradients = fetched(trainer.backend, {n: p.grad for n, p in trainer.parameters.items() if p.grad is not None})
+    gradients = copied_to_host(
+        trainer.backend, {n: p.grad for n, p in trainer.parameters.items() if p.grad is not None}
+    )
     with trusted():
         outputs = {"loss": torch.tensor(loss, dtype=torch.float64)}
-        weight = float(directions(outputs, model.seed)["loss"])  # the reference weighs every output at random
+        weight = float(loss_weights(outputs, model.seed)["loss"])  # the reference weighs every output at random
         gradients = {name: gradient * weight for name, gradient in gradients.items()}
     batches = Arguments(tuple(map(tuple, trainer.batches(0))), {})
     step = Step(model.name, model.held, batches, None, model.seed, model.builtin, loss=trainer.task.loss)
@@ -59,4 +53,4 @@ def first_step(trainer: Trainer, model: Model, options: PassOptions, watcher: Wa
         loss_scale=trainer.loss_scale / abs(weight),
         arithmetic=arithmetic_of(trainer.backend, options),
     )
-    return step, watcher.noted_in(result)
+    return step, observer.noted_in(result)

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
 from runner.core.contract import Context, Failure, Values
-from runner.core.trouble import Trouble
+from runner.core.reasons.trouble import Trouble
 from runner.worker.checks.train.first_step import first_step
 from runner.worker.checks.train.trainer import MAX_SKIPS, Trainer
 from runner.worker.checks.train.updates import (
@@ -20,10 +20,8 @@ from runner.worker.checks.train.updates import (
     unmoved,
 )
 from runner.worker.models.model import Model
-from runner.worker.verify.gradients import missing_gradients
-from runner.worker.verify.model import Scrutiny, require_match, wrong_ops
-from runner.worker.verify.passes import PassOptions
-from runner.worker.verify.watched import Watcher
+from runner.worker.verify.float64 import PassOptions
+from runner.worker.verify.model import CheckOptions, PassObserver, missing_gradients, verify_pass
 
 
 @dataclass
@@ -33,7 +31,7 @@ class Run:
     options: PassOptions
     trainer: Trainer
     unused: list[str]
-    scrutiny: Scrutiny
+    check_options: CheckOptions
     seconds: float = 0.0
     losses: list[float] = field(default_factory=list)
 
@@ -43,9 +41,9 @@ class Run:
         put_back(trainer, start)  # the reference starts from weights that no pass has written
         rewind = trainer.keep_state()
         self.ctx.report(initial_loss=initial, learning_rate=trainer.rate)
-        watcher = self.scrutiny.watcher(self.ctx, self.options)
+        observer = self.check_options.observer(self.ctx, self.options)
         with self._checking_update(start, "first"):
-            self._first_step(watcher)
+            self._first_step(observer)
         for number in range(1, total):
             if number % steps == 0:
                 self.ctx.progress(f"epoch {number // steps + 1} of {epochs}, loss {self.losses[-1]:.4g}")
@@ -53,10 +51,10 @@ class Run:
             # The second step is the first in which the optimizer has a past.
             with (
                 checking,
-                watcher if watcher.compared and (number == 1 or self.scrutiny.ops == "all") else nullcontext(),
+                observer if observer.compared and (number == 1 or self.check_options.ops == "all") else nullcontext(),
             ):
                 self._later_step(number % steps)
-        if faults := wrong_ops(self.ctx, self.model, watcher):
+        if faults := observer.report(self.ctx, self.model):
             raise Failure(f"a later step differs from float64 on the CPU:\n{faults}")
         idle, final = unmoved(trainer, start), trainer.evaluate(steps)
         if initial <= final < math.inf:  # the model's state, such as a queue, may have moved it more than the weights
@@ -79,20 +77,20 @@ class Run:
             yield
         require_update(self.trainer, after_own_writes(self.trainer, self.model, before, written), which)
 
-    def _first_step(self, watcher: Watcher) -> None:
+    def _first_step(self, observer: PassObserver) -> None:
         began = time.perf_counter()
-        step, actual = first_step(self.trainer, self.model, self.options, watcher)
+        step, actual = first_step(self.trainer, self.model, self.options, observer)
         self.seconds += time.perf_counter() - began
         self.losses.append(float(actual.outputs["loss"]))
         precision = self.options.precision
         try:  # `ops` is settled here, since a step cannot be taken a second time with them checked
-            require_match(
+            verify_pass(
                 self.ctx,
                 step,
                 self.options,
                 actual,
-                watcher,
-                replace(self.scrutiny, ops=self.scrutiny.ops or "distinct"),
+                observer,
+                replace(self.check_options, ops=self.check_options.ops or "distinct"),
             )
         except Failure as mismatch:
             raise Failure(f"the first step differs from float64 on the CPU:\n{mismatch}") from None

@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from runner.core.trusted import trusted
-from runner.worker.dtypes import PRECISIONS
 from runner.worker.models.builtin import Transformer
 from runner.worker.models.inputs import Arguments
 from runner.worker.models.model import Model
-from runner.worker.verify.passes import PassOptions
-from runner.worker.verify.reference import reference
-from runner.worker.verify.sizes import size_of
+from runner.worker.pytorch.dtypes import PRECISIONS
+from runner.worker.verify.compare import size_of
+from runner.worker.verify.float64 import PassOptions, float64_reference
 
 BATCH_SIZE = 8
 START, LETTERS, WORD_LENGTH = 0, 26, 8
@@ -77,7 +76,7 @@ class Regression:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        outputs = reference(model, PassOptions(PRECISIONS["fp32"])).outputs
+        outputs = float64_reference(model, PassOptions(PRECISIONS["fp32"])).outputs
         self._units = {name: size_of(output).norm / math.sqrt(output.numel() or 1) for name, output in outputs.items()}
 
     def batch(self, number: int) -> Arguments:

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.core.blame import Blame
 from runner.core.contract import Failure
+from runner.core.reasons.blame import Blame
 from runner.core.trusted import trusted
 from runner.worker.backends import Backend
 from runner.worker.checks.train.accelerator import require_on_target
 from runner.worker.checks.train.tasks import Task
 from runner.worker.models.inputs import Arguments
-from runner.worker.verify.passes import unrepeated_nan
+from runner.worker.verify.model import unrepeated_nan
 
 MAX_SKIPS = 30  # each halves fp16's loss scale, which starts at 2**16
 Watcher = Callable[[int], AbstractContextManager[Any]]  # entered around each forward pass, given its place in the step

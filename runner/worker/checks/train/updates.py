@@ -16,8 +16,7 @@ from runner.core.trusted import trusted
 from runner.worker.checks.train.trainer import Trainer
 from runner.worker.models.model import Model
 from runner.worker.models.on_host import on_host
-from runner.worker.verify.compare import Comparison, measure
-from runner.worker.verify.exact import same_bits
+from runner.worker.verify.compare import Comparison, measure, same_bits
 
 OF_A_STEP, OF_A_WEIGHT = 1e-3, 2.0**-22  # the error allowed: a share of the learning rate, and two float32 roundings
 MAX_NAMED = 5

@@ -9,7 +9,7 @@ from torch import Tensor
 from runner.core.contract import Failure
 from runner.core.trusted import trusted
 from runner.worker.backends import Backend
-from runner.worker.verify.exact import unequal
+from runner.worker.verify.compare import unequal
 
 IN_FLIGHT = 4
 TIMED_ROUNDS = 3

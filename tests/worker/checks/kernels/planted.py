@@ -11,8 +11,8 @@ from runner.core.trusted import is_trusted
 from runner.worker.backends import open_backend
 from runner.worker.checks.kernels.families import table
 from runner.worker.checks.kernels.sweep import Sweep
-from runner.worker.dtypes import PRECISIONS
-from runner.worker.modes import Ops
+from runner.worker.pytorch.dtypes import PRECISIONS
+from runner.worker.pytorch.modes import Ops
 
 
 def swept(ops, dtype="fp32", during=None, seed=0, target="cpu"):

@@ -6,7 +6,7 @@ from runner.core.contract import Failure, Skip
 from runner.core.trusted import is_trusted
 from runner.testing import faulty, run_check
 from runner.worker.checks.kernels.families import FAMILIES
-from runner.worker.modes import Ops
+from runner.worker.pytorch.modes import Ops
 from tests.support import ROOT
 
 DTYPES = ["fp32", "bf16", "fp16"]

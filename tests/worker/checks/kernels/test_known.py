@@ -10,7 +10,7 @@ import torch
 from packaging.specifiers import SpecifierSet
 from torch.nn import functional
 
-from runner.core.excuses import ErrorSize, Finding
+from runner.core.reasons.excuses import ErrorSize, Finding
 from runner.core.trusted import is_trusted
 from runner.machine.known_faults import Platform, known_faults, objections
 from runner.worker.backends.cpu import Cpu
@@ -19,9 +19,9 @@ from runner.worker.backends.mps import Mps
 from runner.worker.backends.rocm import Rocm
 from runner.worker.checks.kernels.families import FAMILIES, table
 from runner.worker.checks.kernels.sweep import Sweep, variants
-from runner.worker.dtypes import PRECISIONS
-from runner.worker.modes import Ops
-from runner.worker.verify.known import platform_of
+from runner.worker.pytorch.dtypes import PRECISIONS
+from runner.worker.pytorch.modes import Ops
+from runner.worker.verify.checker.known_faults import platform_of
 from tests.support import ROOT
 from tests.worker.checks.kernels.planted import ops_named, poison, replacing, spoiling, swept
 

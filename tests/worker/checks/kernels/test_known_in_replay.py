@@ -10,7 +10,7 @@ from runner import Failure
 from runner.core.trusted import is_trusted
 from runner.testing import run_check
 from runner.worker.backends.cpu import Cpu
-from runner.worker.modes import Ops
+from runner.worker.pytorch.modes import Ops
 from tests.worker.models import zoo
 
 

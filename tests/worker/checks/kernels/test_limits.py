@@ -9,7 +9,7 @@ from runner.worker.backends import open_backend
 from runner.worker.checks.kernels.families import FAMILIES, table
 from runner.worker.checks.kernels.reference import Reference
 from runner.worker.checks.kernels.table import Kind, Op, Sample
-from runner.worker.dtypes import PRECISIONS
+from runner.worker.pytorch.dtypes import PRECISIONS
 from tests.worker.checks.kernels.planted import ops_named, replacing, swept
 
 HALVES = ["bf16", "fp16"]

@@ -10,8 +10,8 @@ from runner.core.trusted import is_trusted
 from runner.worker.backends import open_backend
 from runner.worker.checks.kernels.families import FAMILIES, table
 from runner.worker.checks.kernels.sweep import variants
-from runner.worker.dtypes import PRECISIONS
-from runner.worker.modes import Ops
+from runner.worker.pytorch.dtypes import PRECISIONS
+from runner.worker.pytorch.modes import Ops
 from tests.worker.checks.kernels.planted import (
     as_if_contiguous,
     caught,

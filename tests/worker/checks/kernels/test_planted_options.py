@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from runner.core.trusted import is_trusted
-from runner.worker.modes import Ops
+from runner.worker.pytorch.modes import Ops
 from tests.worker.checks.kernels.planted import (
     as_if_contiguous,
     caught,

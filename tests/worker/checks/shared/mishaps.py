@@ -6,7 +6,7 @@ import torch
 from runner.core.trusted import is_trusted
 from runner.worker.backends.cpu import Cpu
 from runner.worker.checks.shared import pacing, products
-from runner.worker.modes import Ops
+from runner.worker.pytorch.modes import Ops
 
 
 @pytest.fixture(autouse=True)

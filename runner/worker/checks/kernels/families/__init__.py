@@ -17,7 +17,7 @@ from runner.worker.checks.kernels.families import (
     windows,
 )
 from runner.worker.checks.kernels.table import Op
-from runner.worker.dtypes import Precision
+from runner.worker.pytorch.dtypes import Precision
 
 FAMILIES: dict[str, Callable[[Backend, Precision], Iterable[Op]]] = {
     "matmul": products.matmul,

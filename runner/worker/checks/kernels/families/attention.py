@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from runner.core.trusted import trusted
 from runner.worker.backends import Backend
 from runner.worker.checks.kernels.table import PAST_16, Op, Operand, Sample, constant, mask, of
-from runner.worker.dtypes import Precision
+from runner.worker.pytorch.dtypes import Precision
 
 LAYOUTS = ("heads-inside", "padded", "transposed", "sliced")  # no `offset`: fused kernels demand aligned rows
 WIDTH = 32

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from runner.worker.backends import Backend
 from runner.worker.checks.kernels.table import PAST_15, PAST_16, Kind, Op, Sample, constant, indices, of
-from runner.worker.dtypes import Precision
+from runner.worker.pytorch.dtypes import Precision
 
 OFFSETS = (0, 3, 3, 4, 11, 13, 22, 22, 29)  # into 40 indices; two of the bags are empty
 

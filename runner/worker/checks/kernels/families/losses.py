@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from runner.worker.backends import Backend
 from runner.worker.checks.kernels.table import PAST_16, STRIDED, Op, Sample, constant, indices, of
-from runner.worker.dtypes import Precision
+from runner.worker.pytorch.dtypes import Precision
 
 SHAPE = (33, 65)
 LONG = 4097  # terms of a mean: more than either half precision can count

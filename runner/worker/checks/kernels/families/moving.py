@@ -24,7 +24,7 @@ from runner.worker.checks.kernels.table import (
     indices,
     mask,
 )
-from runner.worker.dtypes import PRECISIONS, Precision
+from runner.worker.pytorch.dtypes import PRECISIONS, Precision
 
 SHAPE = (33, 65)
 LAYOUTS = (*STRIDED, *MIXED)

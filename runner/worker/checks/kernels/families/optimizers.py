@@ -14,7 +14,7 @@ from torch.optim.sgd import sgd
 
 from runner.worker.backends import Backend
 from runner.worker.checks.kernels.table import MIXED, PAST_16, STRIDED, Kind, Op, Sample, of
-from runner.worker.dtypes import Precision
+from runner.worker.pytorch.dtypes import Precision
 
 SHAPE = (33, 65)
 RATE = 0.5  # an update as large as the weights, so that an error in it is not lost in their rounding

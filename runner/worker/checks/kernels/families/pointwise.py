@@ -21,7 +21,7 @@ from runner.worker.checks.kernels.table import (
     indices,
     mask,
 )
-from runner.worker.dtypes import Precision
+from runner.worker.pytorch.dtypes import Precision
 
 SHAPE = (33, 65)
 ANY = ("unit", "small", "hundreds")

@@ -10,7 +10,7 @@ from torch.nn import functional
 from runner.worker.backends import Backend
 from runner.worker.checks.kernels.families.updated import updated
 from runner.worker.checks.kernels.table import MIXED, PAST_15, PAST_16, PAST_16_EVEN, STRIDED, Op, Sample, constant
-from runner.worker.dtypes import Precision
+from runner.worker.pytorch.dtypes import Precision
 
 RANGES = ("unit", "tiny", "vast", "positive")
 # Rows, inner size and columns: one, odd, and at and around the sizes of tiles.

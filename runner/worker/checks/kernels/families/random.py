@@ -12,7 +12,7 @@ from torch.nn import functional
 from runner.worker.backends import Backend
 from runner.worker.checks.kernels.distributions import Distribution, discrete, exponential, normal, uniform
 from runner.worker.checks.kernels.table import PAST_16, STRIDED, Kind, Op, Sample, constant
-from runner.worker.dtypes import Precision
+from runner.worker.pytorch.dtypes import Precision
 
 SHAPE = (2, 8, 9, 33)
 ENOUGH = 4  # rows of PAST_16 draws, to see a deviation that is 1% off

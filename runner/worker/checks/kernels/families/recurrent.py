@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from runner.core.trusted import trusted
 from runner.worker.backends import Backend
 from runner.worker.checks.kernels.table import Op, Operand, Sample, of
-from runner.worker.dtypes import Precision
+from runner.worker.pytorch.dtypes import Precision
 
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 STEPS, BATCH, FEATURES, HIDDEN = 3, 4, 12, 17  # XLA unrolls the steps, and takes minutes to compile more of them

@@ -20,7 +20,7 @@ from runner.worker.checks.kernels.table import (
     mask,
     of,
 )
-from runner.worker.dtypes import Precision
+from runner.worker.pytorch.dtypes import Precision
 
 AXES = [Sample((65, 67), dim=1), Sample((33, 130), dim=0)]
 SHAPES = [

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch.nn import functional
 
 from runner.worker.checks.kernels.table import STRIDED, Kind, Op, Sample, constant, of
-from runner.worker.dtypes import Precision
+from runner.worker.pytorch.dtypes import Precision
 
 LAYOUTS = ("channels-last", *STRIDED)
 # Odd extents, and sizes and scales that share no factor with them, so that no point lies on the border between two

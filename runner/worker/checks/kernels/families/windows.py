@@ -10,7 +10,7 @@ from runner.worker.checks.kernels.families.resizing import resizing
 from runner.worker.checks.kernels.families.ties import twinned
 from runner.worker.checks.kernels.families.updated import updated
 from runner.worker.checks.kernels.table import PAST_16, STRIDED, Kind, Op, Sample
-from runner.worker.dtypes import Precision
+from runner.worker.pytorch.dtypes import Precision
 
 LAYOUTS = ("channels-last", *STRIDED)
 EXTENTS = {1: (37,), 2: (11, 10), 3: (5, 6, 7)}

@@ -1,0 +1,1 @@
+"""The files that one run stores for another to read."""

@@ -1,0 +1,1 @@
+"""Keeping one case from affecting the next, though they share a process."""

@@ -1,0 +1,115 @@
+"""A callable and its inputs. This is all that the float64 reference and the judge of a whole pass need."""
+
+import copy
+import re
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from runner.core.contract import CannotCheck
+from runner.core.trusted import trusted
+from runner.worker.models.inputs import Arguments, built
+from runner.worker.models.outputs import select_outputs
+
+EMPTIED = (dict, OrderedDict, set)
+COPYABLE = (dict, set, list, tuple, int, float, str, type(None), type, FunctionType, nn.Module)
+Convert = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Computation:
+    """Something that can be run again on copies of its inputs: a module, a graph or a plain function.
+
+    `held` stays on the CPU and never runs; only its copies do. Computations are compared by identity, so that their
+    float64 references can be cached.
+    """
+
+    name: str
+    held: nn.Module
+    given: Any  # the inputs: as `Arguments`, or as a suite's YAML describes them
+    output: str | None = None  # which of the outputs to compare, as in the suite key `output`
+    seed: int = 0
+    builtin: bool = False  # it is one of the small models that come with this package
+
+    check_finite_differences: ClassVar[bool] = True  # whether its float64 gradients are checked too
+
+    @staticmethod
+    def of_call(name: str, function: Callable[..., Any], inputs: Arguments) -> "Computation":
+        """The call of any function on these inputs, which are on the CPU."""
+        return Computation(name, function if isinstance(function, nn.Module) else _Function(function), inputs)
+
+    @trusted()
+    def inputs(self, draw: int = 0) -> Arguments:
+        """Returns new tensors on the CPU. Each `draw` has other random values; those that a suite spells out stay."""
+        if isinstance(self.given, Arguments):
+            return self.given.map(Tensor.clone)
+        if self.given is None:
+            raise ValueError(f"model {self.name!r} has no `inputs`; describe them, as in `inputs: [{{shape: [2, 8]}}]`")
+        inputs = Arguments.of(built(self.given, self.seed + 7919 * draw))
+        return inputs.map(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor)
+
+    def results(self, module: nn.Module, inputs: Arguments) -> dict[str, Tensor]:
+        """Call a copy of the model, and pick out the tensors to compare."""
+        try:
+            found = select_outputs(inputs.call(module), self.output)
+        except NotImplementedError as error:
+            if not (op := re.search(r"no rule registered for HigherOrderOperator (\w+)", str(error))):
+                raise
+            raise CannotCheck(
+                f"model {self.name!r} cannot be checked, as torch hides the ops inside its `{op[1]}`; "
+                "check a version of it that does the same in plain Python"
+            ) from None
+        if not any(tensor.numel() for tensor in found.values()):
+            raise ValueError(f"model {self.name!r} returns no tensor, so there is nothing to compare")
+        return found
+
+    @trusted()
+    def converted(self, convert: Convert, attributes: Convert | None = None) -> nn.Module:
+        """A copy whose parameters and buffers are made by `convert`, and its other tensors by `attributes` if given."""
+        memo: dict[int, Any] = {}
+        for parameter in self.held.parameters():
+            twin = memo[id(parameter)] = nn.Parameter(convert(parameter.detach()), parameter.requires_grad)
+            vars(twin).update(vars(parameter) | vars(twin))  # a subclass has its data there
+        memo |= {id(buffer): convert(buffer.detach()) for buffer in self.held.buffers() if id(buffer) not in memo}
+        for part in self.held.modules():
+            for value in vars(part).values():
+                if isinstance(value, Tensor) and id(value) not in memo:
+                    memo[id(value)] = (attributes or convert)(value.detach())
+                elif type(value) in EMPTIED and not value:  # a module has a dozen tables of hooks, slow to copy
+                    memo.setdefault(id(value), type(value)())
+                elif not isinstance(value, (Tensor, *COPYABLE)) and (_is_packed(value) or not _can_be_copied(value)):
+                    memo[id(value)] = value  # a lock, a process group or an open file is shared
+        with torch.no_grad():
+            module = copy.deepcopy(self.held, memo)
+        for twin, parameter in zip(module.parameters(), self.held.parameters(), strict=False):
+            twin.requires_grad_(parameter.requires_grad)  # TorchScript copies its own way, and drops this
+        return module
+
+
+class _Function(nn.Module):
+    """Wraps a plain function as a module without parameters."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        # A copy of the module shares this closure, where it would copy the object of a bound method.
+        self._call = lambda *args, **kwargs: function(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+
+def _is_packed(value: Any) -> bool:
+    """Quantised weights, which nothing changes, and which a copy would unpack and pack again."""
+    return isinstance(value, torch.ScriptObject) and hasattr(value, "unpack")
+
+
+def _can_be_copied(value: Any) -> bool:
+    try:
+        return hasattr(value, "__deepcopy__") or bool(value.__reduce_ex__(4))
+    except Exception:
+        return False

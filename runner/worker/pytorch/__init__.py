@@ -1,0 +1,1 @@
+"""Thin layers over torch itself: its private names, dtypes, global settings, modes and errors."""

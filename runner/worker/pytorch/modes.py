@@ -1,0 +1,47 @@
+"""Standing between a model and torch: at each function that Python calls, or at each op that reaches a kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from runner.worker.pytorch.compat import DispatchMode, conjugates_for, tree_leaves
+
+Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # given a function and its arguments, returns its result
+
+
+def unchanged(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+def name_of(function: Any) -> str:
+    """`relu` for `torch.relu`, `Tensor.relu_` and `aten.relu.default` alike."""
+    return str(getattr(function, "__name__", "")).partition(".")[0].strip("_")
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+class Calls(TorchFunctionMode):
+    """Hands over each torch function and tensor method, above autograd. It switches off torch's fused layers."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._run(function, args, kwargs or {})
+
+
+class Ops(DispatchMode):
+    """Hands over each ATen op, below autograd and autocast, those of a backward pass too."""
+
+    def __init__(self, run: Run = unchanged) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with conjugates_for(args):
+            return self._run(op, args, kwargs or {})

@@ -1,0 +1,21 @@
+"""The op checker: a dispatch mode that checks each op as it runs, and the report of what it found."""
+
+from runner.worker.verify.checker.known_faults import known_excuses, known_fault_in, platform_of
+from runner.worker.verify.checker.mode import MAX_TRIES, OpChecker, call_signature
+from runner.worker.verify.checker.report import DIVERGES, report_excused, report_ops
+from runner.worker.verify.checker.tally import MAX_FAULTS, OpFault, OpTally
+
+__all__ = [
+    "DIVERGES",
+    "MAX_FAULTS",
+    "MAX_TRIES",
+    "OpChecker",
+    "OpFault",
+    "OpTally",
+    "call_signature",
+    "known_excuses",
+    "known_fault_in",
+    "platform_of",
+    "report_excused",
+    "report_ops",
+]

@@ -1,0 +1,76 @@
+"""Compares one tensor with another on the CPU, and returns the result as data."""
+
+from runner.worker.verify.compare.approximate import (
+    GARBAGE_RATIO,
+    MAX_LIMIT,
+    USELESS_LIMIT,
+    WITHOUT_OUTLIERS,
+    Tolerance,
+    compare,
+    error_size,
+    measure,
+    measure_each,
+    measure_exactly,
+)
+from runner.worker.verify.compare.exact import (
+    Unequal,
+    as_real,
+    differing,
+    finite,
+    position,
+    same_bits,
+    same_tensors,
+    same_values,
+    unequal,
+)
+from runner.worker.verify.compare.excuses import Excuse, apply_excuses
+from runner.worker.verify.compare.measures import Comparison, Excused, Measure, defect, within, worst
+from runner.worker.verify.compare.outliers import (
+    MASK_SIZE,
+    OUTLIER_RATIO,
+    bins_of,
+    exponent_counts,
+    median_of,
+    without_outliers,
+)
+from runner.worker.verify.compare.sizes import CHUNK, Size, size_of, sizes_of
+
+__all__ = [
+    "CHUNK",
+    "GARBAGE_RATIO",
+    "MASK_SIZE",
+    "MAX_LIMIT",
+    "OUTLIER_RATIO",
+    "USELESS_LIMIT",
+    "WITHOUT_OUTLIERS",
+    "Comparison",
+    "Excuse",
+    "Excused",
+    "Measure",
+    "Size",
+    "Tolerance",
+    "Unequal",
+    "apply_excuses",
+    "as_real",
+    "bins_of",
+    "compare",
+    "defect",
+    "differing",
+    "error_size",
+    "exponent_counts",
+    "finite",
+    "measure",
+    "measure_each",
+    "measure_exactly",
+    "median_of",
+    "position",
+    "same_bits",
+    "same_tensors",
+    "same_values",
+    "size_of",
+    "sizes_of",
+    "unequal",
+    "within",
+    "without_outliers",
+    "worst",
+]

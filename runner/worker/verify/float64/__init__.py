@@ -1,0 +1,53 @@
+"""Runs a whole function or model in float64 on the CPU, exactly or with simulated rounding."""
+
+from runner.worker.verify.float64.decisions import INPUT_OF, NON_SMOOTH, PICKING, ROUNDING, Decisions
+from runner.worker.verify.float64.heap import keep_heap, trim_heap
+from runner.worker.verify.float64.lazy import Deferred, Lazy
+from runner.worker.verify.float64.passes import (
+    BUFFER,
+    DECISION_SLACK,
+    ContextFactory,
+    Pass,
+    PassOptions,
+    Work,
+    buffers_of,
+    changed_buffers,
+    forward_and_backward,
+    loss_weights,
+    trainable,
+    weighted_loss,
+)
+from runner.worker.verify.float64.reference import float64_reference, gradient_check, in_float64
+from runner.worker.verify.float64.requested_dtypes import HALVES, autocast_dtype, coarsest
+from runner.worker.verify.float64.rounding import Rounding
+
+__all__ = [
+    "BUFFER",
+    "DECISION_SLACK",
+    "HALVES",
+    "INPUT_OF",
+    "NON_SMOOTH",
+    "PICKING",
+    "ROUNDING",
+    "ContextFactory",
+    "Decisions",
+    "Deferred",
+    "Lazy",
+    "Pass",
+    "PassOptions",
+    "Rounding",
+    "Work",
+    "autocast_dtype",
+    "buffers_of",
+    "changed_buffers",
+    "coarsest",
+    "float64_reference",
+    "forward_and_backward",
+    "gradient_check",
+    "in_float64",
+    "keep_heap",
+    "loss_weights",
+    "trainable",
+    "trim_heap",
+    "weighted_loss",
+]

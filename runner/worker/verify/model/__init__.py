@@ -1,0 +1,51 @@
+"""Verifies a suite's model on the target. `verdict.py` has the steps in order."""
+
+from runner.worker.verify.model.gradients import gradient_values, missing_gradients
+from runner.worker.verify.model.inconclusive import (
+    measure_to_report,
+    skip_if_digits_are_lost,
+    skip_if_trivial,
+    why_ops_are_inconclusive,
+    why_pass_is_inconclusive,
+)
+from runner.worker.verify.model.observer import PassObserver, run_observed, same_outputs, with_decisions
+from runner.worker.verify.model.on_target import (
+    arithmetic_of,
+    autocast_for,
+    copied_to_host,
+    on_device,
+    require_autocast,
+    require_supported,
+    run_pass,
+    unrepeated_nan,
+)
+from runner.worker.verify.model.overflow import fp16_overflow
+from runner.worker.verify.model.verdict import MAX_NAMED, CheckOptions, judge_with_decisions, run_model, verify_pass
+
+__all__ = [
+    "MAX_NAMED",
+    "CheckOptions",
+    "PassObserver",
+    "arithmetic_of",
+    "autocast_for",
+    "copied_to_host",
+    "fp16_overflow",
+    "gradient_values",
+    "judge_with_decisions",
+    "measure_to_report",
+    "missing_gradients",
+    "on_device",
+    "require_autocast",
+    "require_supported",
+    "run_model",
+    "run_observed",
+    "run_pass",
+    "same_outputs",
+    "skip_if_digits_are_lost",
+    "skip_if_trivial",
+    "unrepeated_nan",
+    "verify_pass",
+    "why_ops_are_inconclusive",
+    "why_pass_is_inconclusive",
+    "with_decisions",
+]

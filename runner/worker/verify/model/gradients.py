@@ -1,0 +1,47 @@
+"""What the checks with a backward pass report of their gradients, and the parameters that got none."""
+
+from fnmatch import fnmatchcase
+
+from runner.core.contract import Context, Values
+from runner.core.trusted import trusted
+from runner.worker.models.model import Model
+from runner.worker.verify.compare import size_of
+from runner.worker.verify.float64 import Pass, loss_weights, weighted_loss
+
+MAX_NAMED = 5
+
+
+@trusted()
+def gradient_values(model: Model, actual: Pass) -> Values:
+    finite = {name: output.nan_to_num(posinf=0, neginf=0) for name, output in actual.outputs.items()}
+    return {
+        "loss": float(weighted_loss(finite, loss_weights(finite, model.seed))),
+        "gradients": len(actual.gradients),
+        "max_gradient": max((size_of(gradient).peak for gradient in actual.gradients.values()), default=0.0),
+    }
+
+
+def missing_gradients(ctx: Context, model: Model, actual: Pass, unused: list[str]) -> str:
+    """Names the trainable parameters that got no gradient and that `unused` does not excuse, if there are any."""
+
+    def matches(name: str, pattern: str) -> bool:
+        return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+    parameters = dict(model.held.named_parameters())
+    for pattern in unused:
+        if not any(matches(name, pattern) for name in parameters):
+            ctx.warn(f"`unused: {pattern}` matches no parameter of {model.name}")
+    without = [
+        name for name, parameter in parameters.items() if parameter.requires_grad and name not in actual.gradients
+    ]
+    missing = [name for name in without if not any(matches(name, pattern) for pattern in unused)]
+    if missing and actual.gradients and model.pretrained:  # the reference has none either, or the case had failed
+        ctx.report(no_gradient=missing)
+        return ""
+    if not missing:
+        return "" if actual.gradients else "no parameter gets a gradient: the output does not depend on any"
+    more = f" and {len(missing) - MAX_NAMED} more" if len(missing) > MAX_NAMED else ""
+    return (
+        f"no gradient for {', '.join(missing[:MAX_NAMED])}{more}: the output does not depend on them. "
+        "If that is right, list them under `unused`"
+    )

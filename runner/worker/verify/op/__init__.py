@@ -1,0 +1,77 @@
+"""Checks one call of one ATen op against float64, on the inputs that the call really had."""
+
+from runner.worker.verify.op.arguments import (
+    WRITE_ONLY,
+    describe_call,
+    is_sparse,
+    map_arguments,
+    named_results,
+    tensors_among,
+)
+from runner.worker.verify.op.call import Excuses, Mismatch, OpCall
+from runner.worker.verify.op.check import CallCheck, Place, Sampling
+from runner.worker.verify.op.limits.formula import measure_op
+from runner.worker.verify.op.limits.sensitivity import (
+    DRAWS,
+    FEW,
+    Kind,
+    OpReference,
+    Results,
+    Sensitivity,
+    error_of_squaring,
+)
+from runner.worker.verify.op.linalg import CONDITIONS
+from runner.worker.verify.op.recording.records import (
+    ALIGNMENT,
+    Record,
+    arguments_of,
+    draw_tensors,
+    laid_out,
+    record_of,
+    split_arguments,
+    tensor_records,
+    traits_of_record,
+    with_forward_results,
+)
+from runner.worker.verify.op.traits import ADDING, COPYING, FUSED_LAYERS, WITHOUT_VALUE, OpTraits, Role, traits_of
+
+__all__ = [
+    "ADDING",
+    "ALIGNMENT",
+    "CONDITIONS",
+    "COPYING",
+    "DRAWS",
+    "FEW",
+    "FUSED_LAYERS",
+    "WITHOUT_VALUE",
+    "WRITE_ONLY",
+    "CallCheck",
+    "Excuses",
+    "Kind",
+    "Mismatch",
+    "OpCall",
+    "OpReference",
+    "OpTraits",
+    "Place",
+    "Record",
+    "Results",
+    "Role",
+    "Sampling",
+    "Sensitivity",
+    "arguments_of",
+    "describe_call",
+    "draw_tensors",
+    "error_of_squaring",
+    "is_sparse",
+    "laid_out",
+    "map_arguments",
+    "measure_op",
+    "named_results",
+    "record_of",
+    "split_arguments",
+    "tensor_records",
+    "tensors_among",
+    "traits_of",
+    "traits_of_record",
+    "with_forward_results",
+]

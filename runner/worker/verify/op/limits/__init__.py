@@ -1,0 +1,1 @@
+"""How far the result of a healthy op may be from its float64 reference."""

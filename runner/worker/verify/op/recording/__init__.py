@@ -1,0 +1,1 @@
+"""Describes a call as plain data, and makes the same call again from that description."""

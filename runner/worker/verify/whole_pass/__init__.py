@@ -1,0 +1,5 @@
+"""Judges the results of a whole pass, of any callable, against its float64 reference."""
+
+from runner.worker.verify.whole_pass.judge import GRADIENT, SEEDS_TO_TRY, Limits, judge_pass, other_grad_mode
+
+__all__ = ["GRADIENT", "SEEDS_TO_TRY", "Limits", "judge_pass", "other_grad_mode"]
