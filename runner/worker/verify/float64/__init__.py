@@ -1,15 +1,16 @@
 """Runs a whole function or model in float64 on the CPU, exactly or with simulated rounding."""
 
-from runner.worker.verify.float64.decisions import INPUT_OF, NON_SMOOTH, PICKING, ROUNDING, Decisions
+from runner.worker.verify.float64.decisions import INPUT_OF, NON_SMOOTH, PICKING, ROUNDING, Decisions, DivergedInputs
 from runner.worker.verify.float64.heap import keep_heap, trim_heap
 from runner.worker.verify.float64.lazy import Deferred, Lazy
 from runner.worker.verify.float64.passes import (
     BUFFER,
     DECISION_SLACK,
     ContextFactory,
+    DeviceUse,
+    Float64Pass,
     Pass,
     PassOptions,
-    Work,
     buffers_of,
     changed_buffers,
     forward_and_backward,
@@ -32,11 +33,13 @@ __all__ = [
     "ContextFactory",
     "Decisions",
     "Deferred",
+    "DeviceUse",
+    "DivergedInputs",
+    "Float64Pass",
     "Lazy",
     "Pass",
     "PassOptions",
     "Rounding",
-    "Work",
     "autocast_dtype",
     "buffers_of",
     "changed_buffers",

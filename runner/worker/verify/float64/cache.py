@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 from runner.worker.models.computation import Computation
 from runner.worker.verify.float64.gradcheck import GradientCheck
-from runner.worker.verify.float64.passes import Pass
+from runner.worker.verify.float64.passes import Float64Pass
 
 
 @dataclass
@@ -13,7 +13,7 @@ class Cache:
     """The results and findings of one computation's float64 passes."""
 
     # Each reference, by whether it has the gradients of the parameters, and that of the input.
-    references: dict[tuple[bool, bool], Pass] = field(default_factory=dict)
+    references: dict[tuple[bool, bool], Float64Pass] = field(default_factory=dict)
     # What finite differences said of the first reference that had gradients.
     gradient_check: GradientCheck | None = None
     # The parameters whose gradients arrive in several parts, as when reentrant checkpoints share a weight.

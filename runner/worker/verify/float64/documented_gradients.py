@@ -1,6 +1,7 @@
-"""What the gradient of a function is meant to be, where that is not simply its slope for any input.
+"""What the gradient of a function is meant to be, where torch documents something other than its plain slope.
 
-Each entry restates a call as one that finite differences can judge. What it cannot restate, it names as left out.
+Each entry of `RESTATED` turns such a call into a `Claim` that finite differences can test. If a part of the call cannot
+be tested, the claim names that part as left out.
 """
 
 import inspect
@@ -22,7 +23,10 @@ TABLE_SIDE = 64  # the most rows and columns of an embedding's table that are ch
 
 @dataclass(frozen=True)
 class Claim:
-    """The gradient of `function` on these arguments is the slope of `slope_of`, or else its own slope."""
+    """A statement to test: autograd's gradient of `function` at `given` equals the slope of `slope_of` there.
+
+    Without `slope_of`, it equals the slope of `function` itself.
+    """
 
     function: Function
     given: Any  # positional arguments and keyword arguments
@@ -31,7 +35,7 @@ class Claim:
 
 
 def claim_of(function: Function, args: tuple[Any, ...], kwargs: Arguments) -> Claim:
-    """Returns what finite differences should find of this call."""
+    """Returns the claim that finite differences should test for this call."""
     if name_of(function) == "setitem":  # its result is the tensor that it writes to
         return Claim(lambda tensor, *rest: (function(tensor, *rest), tensor), (args, kwargs))
     restate = RESTATED.get(name_of(function))
@@ -47,7 +51,7 @@ def claim_of(function: Function, args: tuple[Any, ...], kwargs: Arguments) -> Cl
 
 
 def _parameter_names(function: Function, count: int) -> list[str]:
-    """Returns the names of its first parameters. A built-in function has them only in its op's schema."""
+    """Returns the names of a function's first parameters. A built-in function has them only in its op's schema."""
     if inspect.isfunction(function):
         return list(inspect.signature(function).parameters)[:count]
     op = getattr(torch.ops.aten, function.__name__.partition(".")[0])
@@ -84,7 +88,7 @@ def _embedding(function: Function, named: Arguments) -> Claim:
 
 
 def _ctc_loss(function: Function, named: Arguments) -> Claim:
-    """Its input must come from a log-softmax, and its gradient is right only once it has gone back through that."""
+    """The gradient of `ctc_loss` is right only once it has gone back through the log-softmax of its input."""
     return Claim(lambda log_probs, **rest: function(log_probs=log_probs.log_softmax(-1), **rest), ((), named))
 
 
@@ -112,7 +116,10 @@ def _fake_quantize(function: Function, named: Arguments) -> Claim:
 def _on_matrix(
     function: Function, named: Arguments, key: str, form: Function = Tensor.clone, unique: Function | None = None
 ) -> Claim:
-    """The matrix `key` goes through `form` before the call, and the results go through `unique` after it."""
+    """Returns a claim about the call with a well-conditioned matrix in the place of the argument `key`.
+
+    `form` gives that matrix the structure that the function needs. `unique` removes what is arbitrary in the results.
+    """
 
     def restricted(**moved: Any) -> Any:
         results = function(**moved | {key: form(moved[key])})
@@ -126,7 +133,7 @@ def _on_matrix(
 
 
 def _of_hermitian(function: Function, named: Arguments) -> Claim:
-    """It reads one triangle, and its gradient is for a step that keeps the matrix symmetric."""
+    """The function reads only one triangle, and its gradient holds for a step that keeps the matrix symmetric."""
     return _on_matrix(function, named, _first(named), _hermitian)
 
 
@@ -142,7 +149,7 @@ def _eigh(function: Function, named: Arguments) -> Claim:
 
 
 def _eig(function: Function, named: Arguments) -> Claim:
-    """Also for the functions that give only the eigenvalues or singular values of any matrix."""
+    """This also serves the functions that give only the eigenvalues or singular values of a general matrix."""
     return _on_matrix(function, named, _first(named), unique=_unique_eigenpairs)
 
 
@@ -163,7 +170,7 @@ def _svd(function: Function, named: Arguments, conjugated: bool = True) -> Claim
 
 
 def _pseudoinverse(function: Function, named: Arguments) -> Claim:
-    """Also for least squares. A step would raise a deficient rank, and the result would jump."""
+    """A pseudoinverse or a least-squares solution is checked at full rank. At a lower rank it jumps with a step."""
     key = _first(named)
     cutoffs = {name: named[name] * 0 for name in ("rcond", "atol", "rtol") if named.get(name) is not None}
     claim = _on_matrix(function, named | cutoffs, key, _hermitian if named.get("hermitian") else Tensor.clone)

@@ -1,4 +1,8 @@
-"""The C heap, which keeps freed blocks of up to 32 MB for itself, and seldom reuses one for an aligned tensor."""
+"""Controls when glibc's heap gives memory back to the system.
+
+glibc keeps freed blocks of up to 32 MB for itself, yet seldom reuses one for an aligned tensor. Left alone, the float64
+pass of a large model would hold far more memory than it uses.
+"""
 
 import ctypes
 import mmap
@@ -6,38 +10,45 @@ import platform
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 
-SLACK = 2**23  # bytes
-BACKWARD_SLACK = 2**25  # a backward pass frees and takes again about this much for each large weight
+# The process may grow by this many bytes before the heap is trimmed.
+ALLOWED_GROWTH = 2**23
+# A backward pass frees about this many bytes for each large weight, and then takes them again.
+ALLOWED_GROWTH_IN_BACKWARD = 2**25
+# This is just under the size of the largest block that glibc takes from the heap.
 LARGEST_BLOCK = 2**25 - 2**16
-_lowest = 0  # the least that was resident since the last trim
+
+_least_resident = 0  # the fewest bytes that have been resident since the last trim
 
 
 def trim_heap(backward: bool = False) -> None:
-    """Hand its free pages back to the system, if the process has grown. They are slow to get again."""
-    global _lowest
-    if not (trim := _malloc_trim()):
+    """Hands the heap's free pages back to the system, but only if the process has grown: they are slow to get again."""
+    global _least_resident
+    malloc_trim = _malloc_trim()
+    if not malloc_trim:
         return
-    now = _resident()
-    if now > _lowest + (BACKWARD_SLACK if backward else SLACK):
-        trim(0)
-        _lowest = _resident()
-    _lowest = min(_lowest, now)
+    resident = _resident_bytes()
+    if resident > _least_resident + (ALLOWED_GROWTH_IN_BACKWARD if backward else ALLOWED_GROWTH):
+        malloc_trim(0)
+        _least_resident = _resident_bytes()
+    _least_resident = min(_least_resident, resident)
 
 
 def keep_heap() -> None:
-    """glibc shrinks the heap whenever twice the largest block that it has seen is free at its end. Until it has seen a
-    large one, each piece of a large op has its pages faulted in anew."""
+    """Stops glibc from shrinking the heap after each piece of a large op, only to fault the same pages in again.
+
+    glibc shrinks the heap whenever the free space at its end is twice the largest block that it has seen. So it is
+    shown one large block.
+    """
     torch.empty(LARGEST_BLOCK, dtype=torch.uint8, device="cpu")
 
 
-def _resident() -> int:
+def _resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
 
 
 @cache
-def _malloc_trim() -> Callable[[int], Any] | None:
+def _malloc_trim() -> Callable[[int], int] | None:
     return ctypes.CDLL(None).malloc_trim if platform.libc_ver()[0] == "glibc" else None

@@ -1,9 +1,11 @@
 """Large float64 tensors that take no memory of their own, so that a model's reference fits beside its checkpoint.
 
-A weight is widened only while an op reads it. Its gradient is kept as the two thin matrices whose product it is.
+There are two kinds. A `LazyUpcast` is a weight that is upcast only while an op reads it, a few rows at a time. A
+`Deferred` is usually a weight's gradient, which is kept as the two thin matrices whose product it is. An op that has no
+such shortcut gets the whole tensor, which is freed again afterwards.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -14,26 +16,31 @@ from runner.worker.pytorch import compat
 from runner.worker.pytorch.modes import Run, tensors_in, unchanged
 
 ATEN = torch.ops.aten
-PIECE = 2**17  # elements of a weight that are widened at a time, so that they stay in the processor's cache
+# This many elements of a weight are upcast at a time, so that they stay in the processor's cache.
+PIECE = 2**17
 LOOKUPS = (ATEN.embedding.default, ATEN.index_select.default, ATEN.index.Tensor)
 ALIASES = (ATEN.detach.default, ATEN.alias.default, ATEN.clone.default)
 SUMS = (ATEN.add.Tensor, ATEN.add_.Tensor)  # autograd adds to a parameter's gradient in place
 GROUPED_PRODUCT = ATEN._grouped_mm.default if hasattr(ATEN, "_grouped_mm") else None  # older torch has none
-Finish = Callable[[Tensor], Tensor]  # works on each element alone, and may do so in place
-Index = tuple[slice, ...]  # one for each axis
-Block = Callable[[Index], Tensor]
+
+Transform = Callable[[Tensor], Tensor]  # works on each element alone, and may do so in place
+Index = tuple[slice, ...]  # has one slice for each axis
+ComputeBlock = Callable[[Index], Tensor]
 
 
 class Overwritten(Exception):
-    """An op would write to a lazy tensor, which has nowhere to keep that."""
+    """An op would write to a lazy tensor, which has no memory to keep the new values in."""
 
 
 class Lazy(compat.WrapperTensor):
+    """A float64 tensor whose values are computed only when an op needs them."""
+
     def whole(self) -> Tensor:
+        """Computes all of its values, as a plain tensor."""
         raise NotImplementedError
 
-    def lazily(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The result of an op on it, where that needs less than the whole. Otherwise None."""
+    def shortcut(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Returns the op's result if that can be had without computing the whole tensor, and otherwise None."""
         raise NotImplementedError
 
     @classmethod
@@ -42,11 +49,11 @@ class Lazy(compat.WrapperTensor):
 
 
 def run_lazily(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Run = unchanged) -> Any:
-    """`run` gets the op with plain tensors, unless a lazy one among its arguments has a better way."""
+    """Runs an op by the shortcut of its first lazy argument. If there is none, `run` gets the op with plain tensors."""
     lazy = _first_lazy(args)
     if lazy is None:
         return run(op, args, kwargs)
-    if (result := lazy.lazily(op, args, kwargs)) is not None:
+    if (result := lazy.shortcut(op, args, kwargs)) is not None:
         return result
     for argument, value in zip(compat.schema_of(op).arguments, args, strict=False):
         if argument.alias_info and argument.alias_info.is_write and _first_lazy([value]) is not None:
@@ -54,7 +61,7 @@ def run_lazily(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Run 
     return run(op, *compat.tree_map_only(Lazy, lambda tensor: tensor.whole(), (args, kwargs)))
 
 
-def _first_lazy(values: Any) -> Lazy | None:
+def _first_lazy(values: Iterable[object]) -> Lazy | None:
     for value in values:
         found = _first_lazy(value) if type(value) is list else value
         if isinstance(found, Lazy):
@@ -62,81 +69,85 @@ def _first_lazy(values: Any) -> Lazy | None:
     return None
 
 
-def _as_it_is(tensor: Tensor) -> Tensor:
+def _identity(tensor: Tensor) -> Tensor:
     return tensor
 
 
 class LazyUpcast(Lazy):
-    """A tensor of a narrower dtype, seen as float64."""
+    """Shows `original`, a tensor of a smaller dtype, as float64. `transform` is applied to whatever is upcast."""
 
-    held: Tensor
-    finish: Finish
+    original: Tensor
+    transform: Transform
 
     @staticmethod
-    def __new__(cls: "type[LazyUpcast]", held: Tensor, finish: Finish = _as_it_is) -> "LazyUpcast":
-        self = compat.wrapper(cls, held.shape, held.stride(), held.storage_offset())
-        self.held, self.finish = held, finish
+    def __new__(cls: "type[LazyUpcast]", original: Tensor, transform: Transform = _identity) -> "LazyUpcast":
+        self = compat.wrapper(cls, original.shape, original.stride(), original.storage_offset())
+        self.original = original
+        self.transform = transform
         return self
 
-    def then(self, finish: Finish) -> "LazyUpcast":
-        return LazyUpcast(self.held, lambda tensor: finish(self.finish(tensor)))
+    def then(self, transform: Transform) -> "LazyUpcast":
+        """Returns the same tensor with one more transform, such as a rounding."""
+        return LazyUpcast(self.original, lambda tensor: transform(self.transform(tensor)))
 
     def whole(self) -> Tensor:
-        return self._wide(self.held)
+        return self._upcast(self.original)
 
-    def lazily(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def shortcut(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self is args[0] and op.is_view and op is not ATEN.view.dtype:
-            viewed = op(self.held, *args[1:], **kwargs)
+            viewed = op(self.original, *args[1:], **kwargs)
             if isinstance(viewed, Tensor):
-                return LazyUpcast(viewed, self.finish)
-            return [LazyUpcast(part, self.finish) for part in viewed]
+                return LazyUpcast(viewed, self.transform)
+            return [LazyUpcast(part, self.transform) for part in viewed]
         if self is args[0] and op in LOOKUPS:
-            return self._wide(op(self.held, *args[1:], **kwargs))
+            return self._upcast(op(self.original, *args[1:], **kwargs))
         if self is args[-1] and op is ATEN.mm.default:
-            return self._times(args[0])
+            return self._multiplied_by(args[0])
         if self is args[-1] and op is ATEN.addmm.default and not kwargs:
-            return self._times(args[1]).add_(args[0])
+            return self._multiplied_by(args[1]).add_(args[0])
         if op is GROUPED_PRODUCT and self is args[1] and (args[0].ndim, self.ndim) == (2, 3):
             result = args[0].new_zeros(len(args[0]), self.shape[2])
-            for group, matrix in zip(_groups(args[2]), self.held, strict=True):
-                if group.stop > group.start:
-                    result[group] = LazyUpcast(matrix, self.finish)._times(args[0][group])
+            for rows, matrix in zip(_group_slices(args[2]), self.original, strict=True):
+                if rows.stop > rows.start:
+                    result[rows] = LazyUpcast(matrix, self.transform)._multiplied_by(args[0][rows])
             return result
         return None
 
-    def _wide(self, part: Tensor) -> Tensor:
-        return self.finish(part.to(torch.float64, copy=True))
+    def _upcast(self, part: Tensor) -> Tensor:
+        return self.transform(part.to(torch.float64, copy=True))
 
-    def _times(self, left: Tensor) -> Tensor:
-        """`left @ self`, with the weight cut as it lies in memory."""
-        by_column = self.held.stride(1) > self.held.stride(0)
-        rows = self.held.T if by_column else self.held
+    def _multiplied_by(self, left: Tensor) -> Tensor:
+        """Returns `left @ self`. The weight is upcast some rows or columns at a time, whichever are contiguous."""
+        by_column = self.original.stride(1) > self.original.stride(0)
+        rows = self.original.T if by_column else self.original
         step = max(PIECE // rows.shape[1], 64)
-        result, room = left.new_zeros(len(left), self.held.shape[1]), left.new_empty(rows[:step].shape)
+        result = left.new_zeros(len(left), self.original.shape[1])
+        scratch = left.new_empty(rows[:step].shape)
         for start in range(0, len(rows), step):
-            some = slice(start, start + step)
-            wide = self.finish(room[: len(rows) - start].copy_(rows[some]))
+            part = slice(start, start + step)
+            upcast = self.transform(scratch[: len(rows) - start].copy_(rows[part]))
             if by_column:
-                result[:, some] = left.mm(wide.T)
+                result[:, part] = left.mm(upcast.T)
             else:
-                result.addmm_(left[:, some], wide)
+                result.addmm_(left[:, part], upcast)
         return result
 
 
 class Deferred(Lazy):
-    """A tensor of which any block can be computed when it is wanted. Slicing it computes that block alone."""
+    """A tensor of which any block can be computed on demand. Slicing its first axis computes only that block."""
 
-    block: Block
-    factors: tuple[list[Any], ...]  # the arguments from which `block` computes
+    block: ComputeBlock
+    factors: tuple[list[Any], ...]  # the lists of arguments that `block` computes from
 
     @staticmethod
-    def __new__(cls: "type[Deferred]", shape: tuple[int, ...], block: Block, *factors: list[Any]) -> "Deferred":
+    def __new__(cls: "type[Deferred]", shape: tuple[int, ...], block: ComputeBlock, *factors: list[Any]) -> "Deferred":
         self = compat.wrapper(cls, shape)
-        self.block, self.factors = block, factors
+        self.block = block
+        self.factors = factors
         return self
 
     def compact(self) -> "Deferred":
-        """Keep its factors in float32 from now on."""
+        """Converts the factors to float32, in place, to save memory."""
         for args in self.factors:
             args[:] = [arg.float() if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in args]
         return self
@@ -144,7 +155,7 @@ class Deferred(Lazy):
     def whole(self) -> Tensor:
         return self.block((slice(None),) * self.ndim).contiguous()
 
-    def lazily(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def shortcut(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         block = self.block
         if op in ALIASES:
             return Deferred(self.shape, block, *self.factors)
@@ -160,30 +171,35 @@ class Deferred(Lazy):
 
             return Deferred(swapped(self.shape), lambda at: block(swapped(at)).transpose(first, second), *self.factors)
         if op in SUMS and not kwargs and all(type(arg) is Deferred and arg.shape == self.shape for arg in args):
-            total, more = self if op is ATEN.add_.Tensor else Deferred(self.shape, block), args[1].block
-            total.block, total.factors = lambda index: block(index) + more(index), self.factors + args[1].factors
+            other_block = args[1].block
+            total = self if op is ATEN.add_.Tensor else Deferred(self.shape, block)
+            total.block = lambda index: block(index) + other_block(index)
+            total.factors = self.factors + args[1].factors
             return total
         return None
 
 
 def deferred_gradient(op: Any, args: tuple[Any, ...], shapes: set[tuple[int, ...]]) -> Deferred | None:
-    """The result of a backward op, if it may be the gradient of a weight and its operands take less room than it does.
+    """Returns an op of the backward pass as a deferred tensor, or None if it should be computed now.
 
-    `shapes` are those of the weights, each with its sizes sorted.
+    It is deferred if its result has the shape of a lazy weight, and its operands are smaller than that result. `shapes`
+    has the shape of each lazy weight, with its sizes sorted, since a gradient may be computed transposed.
     """
+    shape: tuple[int, ...]
     if op is ATEN.mm.default:
         shape, block = (len(args[0]), args[1].shape[1]), _block_of_product
     elif op is GROUPED_PRODUCT and args[0].ndim == args[1].ndim == 2:
-        shape, block = (len(args[2]), len(args[0]), args[1].shape[1]), _block_of_grouped_product  # type: ignore[assignment]
-    elif op is ATEN.embedding_dense_backward.default and not args[4]:
-        shape, block = (args[2], args[0].shape[-1]), _block_of_embedding
+        shape, block = (len(args[2]), len(args[0]), args[1].shape[1]), _block_of_grouped_product
+    elif op is ATEN.embedding_dense_backward.default and not args[4]:  # that is `scale_grad_by_freq`
+        shape, block = (args[2], args[0].shape[-1]), _block_of_embedding_gradient
     else:
         return None
     if tuple(sorted(shape)) not in shapes or _first_lazy(args) is not None:
         return None
     if sum(tensor.numel() for tensor in tensors_in(args)) > torch.Size(shape).numel():
         return None
-    factors = list(args)  # under a dispatch mode, autograd adds to no gradient in place
+    # The operands need no copy: under a dispatch mode, autograd never adds to a gradient in place.
+    factors = list(args)
     return Deferred(shape, lambda index: block(factors, index), factors)
 
 
@@ -192,19 +208,21 @@ def _block_of_product(args: list[Any], index: Index) -> Tensor:
 
 
 def _block_of_grouped_product(args: list[Any], index: Index) -> Tensor:
-    some, rows, columns = index
-    pairs = ([args[0][:, group], args[1][group]] for group in _groups(args[2])[some])
+    groups, rows, columns = index
+    pairs = ([args[0][:, group], args[1][group]] for group in _group_slices(args[2])[groups])
     return torch.stack([_block_of_product(pair, (rows, columns)) for pair in pairs])
 
 
-def _block_of_embedding(args: list[Any], index: Index) -> Tensor:
-    gradient, tokens, count, padding, _ = args
-    rows, tokens = range(count)[index[0]], tokens.flatten()
-    inside = (tokens >= rows.start) & (tokens < rows.stop) & (tokens != padding)
-    terms = gradient.reshape(len(tokens), -1)[inside][:, index[1]].double()
+def _block_of_embedding_gradient(args: list[Any], index: Index) -> Tensor:
+    gradient, tokens, row_count, padding_row, _ = args
+    rows = range(row_count)[index[0]]
+    tokens = tokens.flatten()
+    in_block = (tokens >= rows.start) & (tokens < rows.stop) & (tokens != padding_row)
+    terms = gradient.reshape(len(tokens), -1)[in_block][:, index[1]].double()
     table = terms.new_zeros(max(rows.stop - rows.start, 0), terms.shape[1])
-    return table.index_add_(0, tokens[inside] - rows.start, terms)[:: rows.step]
+    return table.index_add_(0, tokens[in_block] - rows.start, terms)[:: rows.step]
 
 
-def _groups(ends: Tensor) -> list[slice]:
+def _group_slices(ends: Tensor) -> list[slice]:
+    """Turns the offsets of a grouped product, which say where each group ends, into a slice for each group."""
     return [slice(*pair) for pair in pairwise([0, *ends.tolist()])]

@@ -1,4 +1,4 @@
-"""The reference: the same model and inputs in float64 on the CPU."""
+"""Computes the reference of a whole pass: the same model and inputs, in float64 on the CPU."""
 
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
@@ -19,6 +19,7 @@ from runner.worker.verify.float64.gradcheck import GradientCheck
 from runner.worker.verify.float64.gradient_stream import GradientStream, Receiver
 from runner.worker.verify.float64.lazy import Deferred, Lazy
 from runner.worker.verify.float64.passes import (
+    Float64Pass,
     Pass,
     PassOptions,
     buffers_of,
@@ -36,19 +37,27 @@ from runner.worker.verify.float64.upcast import (
     with_float64_copy,
 )
 
+# What the model itself draws at random has a fixed seed, so that its randomness is never mistaken for rounding.
+DEFAULT_SEED = 0xC0FFEE
 
-def float64_reference(model: Computation, options: PassOptions, actual: Pass | None = None) -> Pass:
-    """With the discrete decisions of `actual`, if it is given. Without any it is the same for every case, and kept."""
-    following = actual is not None and bool(actual.decisions)
+
+def float64_reference(model: Computation, options: PassOptions, actual: Pass | None = None) -> Float64Pass:
+    """Returns what the pass should give. It follows the discrete decisions of `actual`, if that has any.
+
+    A reference that follows no decisions is the same for every case, so it is cached. The first reference with
+    gradients also checks those gradients against finite differences.
+    """
+    follows_decisions = actual is not None and bool(actual.decisions)
     cache, key = cache_of(model), (options.gradients, options.input_gradient)
-    if not following and key in cache.references:
+    if not follows_decisions and key in cache.references:
         return cache.references[key]
     gradients: dict[str, Tensor] = {}
     sizes: dict[str, list[Size]] = {}
 
     def keep(name: str, gradient: Tensor) -> None:
-        """float32 is exact enough, in half the memory."""
-        sizes[name] = sizes_of(gradient)  # first, as factors that cancel no longer do in float32
+        # The sizes are taken in float64, where a gradient that should be zero still cancels to zero.
+        sizes[name] = sizes_of(gradient)
+        # float32 is exact enough for the comparison, and takes half the memory.
         if isinstance(gradient, Deferred):
             gradients[name] = gradient.compact()
         else:
@@ -57,16 +66,17 @@ def float64_reference(model: Computation, options: PassOptions, actual: Pass | N
     check = None
     if options.gradients and not options.input_gradient and model.check_finite_differences and not cache.gradient_check:
         check = GradientCheck()
-    result = replace(in_float64(model, options, actual, keep, check=check), gradients=gradients, sizes=sizes)
+    result = in_float64(model, options, actual, keep, check=check)
+    result = replace(result, gradients=gradients, gradient_sizes=sizes)
     if check:
         cache.gradient_check = check
-    if not following:
+    if not follows_decisions:
         cache.references[key] = result
     return result
 
 
 def gradient_check(model: Computation) -> GradientCheck:
-    """Returns what finite differences said. A reference with gradients must have been computed before."""
+    """Returns what finite differences found. A reference with gradients must have been computed before."""
     check = cache_of(model).gradient_check
     assert check is not None
     return check
@@ -79,61 +89,75 @@ def in_float64(
     actual: Pass | None = None,
     receive: Receiver | None = None,
     rounding: Rounding | None = None,
-    seed: int = 0xC0FFEE,
+    seed: int = DEFAULT_SEED,
     check: GradientCheck | None = None,
     until: Collection[str] = (),
     around: Callable[[Run], Run] = lambda run: run,
-) -> Pass:
-    """Each gradient goes to `receive` as soon as it is complete, and is then dropped. With none, there is no backward.
+) -> Float64Pass:
+    """Runs one pass in float64 on the CPU, and returns all of its results but the gradients.
 
-    `seed` seeds what the model itself draws, so that its randomness is never taken for rounding. The backward pass ends
-    early if `until` names parameters, once they all have their gradients. `around` wraps what runs each function.
+    Args:
+        actual: The target's pass, whose discrete decisions are followed.
+        receive: Gets each gradient as soon as it is complete. Without it there is no backward call.
+        rounding: Simulates a lower precision. Without it the pass is exact.
+        seed: Seeds the random numbers that the model itself draws.
+        check: Checks each function that the model calls against finite differences.
+        until: Names of parameters. The backward call ends as soon as they all have their gradients.
+        around: Wraps the code that runs each torch function, for a caller that wants to see their results.
     """
     progress.stage("simulating rounding" if rounding else "the reference in float64")
-    backward = options.gradients and receive is not None
-    scale = actual.loss_scale if actual and rounding else 1.0
-    in_parts = cache_of(model).gradients_in_parts
+    loss_scale = actual.loss_scale if actual and rounding else 1.0
+    backward_scale = loss_scale if options.gradients and receive is not None else 0
+    gradients_in_parts = cache_of(model).gradients_in_parts
 
-    def run(module: nn.Module) -> Pass:
+    def run(module: nn.Module) -> Float64Pass:
         diverged: DivergedInputs = {}
-        follow: Run = unchanged
-        follow_ops: Run = unchanged
-        if actual and actual.decisions and actual.decisions.of_ops:
-            follow_ops = actual.decisions.follower(diverged)
-        elif actual and actual.decisions:
-            follow = actual.decisions.follower(diverged)
-        follow = rounding.quantising(follow) if rounding else follow
+        run_function, run_op = _followers(actual, diverged)
+        if rounding:
+            run_function = rounding.quantising(run_function)
+        if check:
+            run_function = check.around(run_function)
+
         with torch.set_grad_enabled(options.gradients), ExitStack() as stack:
             torch.default_generator.manual_seed(seed)
-            given, asked = model.inputs(), RequestedDtypes()
-            asked.note_values(given.tensors())
+            given, requested = model.inputs(), RequestedDtypes()
+            requested.note_values(given.tensors())
             leaves, inputs = trainable(module, given.map(partial(float64_copy_of, rounding)), options)
-            gradients = GradientStream(receive, scale, until, in_parts)
+            gradients = GradientStream(receive, loss_scale, until, gradients_in_parts)
             for name, leaf in leaves.items():
                 stack.callback(leaf.register_post_accumulate_grad_hook(partial(gradients.take, name)).remove)
-            before, unused = buffers_of(module), torch.get_rng_state()
-            stack.enter_context(float64_ops(model, module, rounding, check, follow_ops, asked))
+            buffers_before, random_state_before = buffers_of(module), torch.get_rng_state()
+
+            stack.enter_context(float64_ops(model, module, rounding, check, run_op, requested))
             if check:
                 stack.enter_context(check.of_own_functions())
-            in_wide = partial(float64_functions, around(check.around(follow) if check else follow), asked)
+            around_forward = partial(float64_functions, around(run_function), requested)
             outputs, discrete = forward_and_backward(
-                model, module, inputs, scale * backward, in_wide, gradients.around_backward
+                model, module, inputs, backward_scale, around_forward, gradients.around_backward
             )
             gradients.take_the_rest(leaves)
-        in_parts.update(gradients.too_soon)
-        drew_random_numbers = not torch.equal(torch.get_rng_state(), unused)
-        outputs = {name: t.whole() if isinstance(t, Lazy) else upcast(t) for name, t in outputs.items()}
-        buffers = changed_buffers(module, before)
-        return Pass(
-            outputs,
+
+        gradients_in_parts.update(gradients.sent_too_soon)
+        return Float64Pass(
+            {name: t.whole() if isinstance(t, Lazy) else upcast(t) for name, t in outputs.items()},
             discrete=discrete,
-            buffers=buffers,
-            drew_random_numbers=drew_random_numbers,
-            asked=frozenset(asked.dtypes),
+            buffers=changed_buffers(module, buffers_before),
+            drew_random_numbers=not torch.equal(torch.get_rng_state(), random_state_before),
+            requested_dtypes=frozenset(requested.dtypes),
             diverged=diverged,
         )
 
+    # If a gradient turns out to arrive in parts, `receive` got only the first of them, and the pass is run again.
     while True:
-        known, result = len(in_parts), with_float64_copy(model, run, rounding)
-        if len(in_parts) == known:
+        known_before = len(gradients_in_parts)
+        result = with_float64_copy(model, run, rounding)
+        if len(gradients_in_parts) == known_before:
             return result
+
+
+def _followers(actual: Pass | None, diverged: DivergedInputs) -> tuple[Run, Run]:
+    """Returns how to run each torch function, and each ATen op, so that the target's decisions are followed."""
+    if not actual or not actual.decisions:
+        return unchanged, unchanged
+    follower = actual.decisions.follower(diverged)
+    return (unchanged, follower) if actual.decisions.of_ops else (follower, unchanged)

@@ -1,6 +1,11 @@
-"""A low precision simulated in float64: how much error does rounding alone cause in this model?
+"""Simulates a low precision in float64, to measure how much error rounding alone causes in a model.
 
-Healthy error differs fiftyfold between models and between tensors. This measures it without the kernels under test.
+Healthy error differs fiftyfold between models and between tensors, so no fixed limit suits them all. The model is
+therefore run in float64 with each op's result rounded to the precision's number of bits. How far that run is from the
+exact one says what to expect of a healthy device, and it does not depend on the kernels under test.
+
+Each run is called a draw. The draws differ because each shifts the grid of representable values by its own factor.
+Some healthy kernels lose more than one rounding of their result; for those ops, the extra error is added here.
 """
 
 import math
@@ -24,184 +29,223 @@ from runner.worker.verify.float64.passes import PassOptions
 from runner.worker.verify.op import error_of_squaring
 
 ATEN = torch.ops.aten
-FP32_BITS = 22  # two fewer than it has, for the roundings inside a long sum
-FP16_NORMAL, FP16_QUANTUM = 2.0**-14, 2.0**-24  # below the first, fp16 has only multiples of the second
+# float32 has 24 bits. Two are taken off for the roundings inside a long sum.
+FP32_BITS = 22
+FP32_ROUNDOFF = 2.0**-FP32_BITS
+# Below its smallest normal value, fp16 holds only multiples of its smallest step.
+FP16_SMALLEST_NORMAL = 2.0**-14
+FP16_SMALLEST_STEP = 2.0**-24
+# Multiples of the golden ratio, modulo 1, are evenly spread however few they are. They shift the grid of each draw.
+GOLDEN_RATIO = 0.618034
+# A saved activation with fewer elements than this is not worth storing in a smaller dtype.
+MIN_COMPACTED = 2**12
 
-WORTH_PACKING = 2**12  # elements
-# These add 1 to a value near -1, so their tail is off by a rounding of float32 times their first operand.
-TAILED = {ATEN.gelu.default, ATEN.gelu_backward.default}
-# These are exact for a matrix that is off by a rounding of its largest element, however small the others are.
+# These ops add 1 to a value near -1, so for a negative input they are off by a rounding of float32 times that input.
+GELUS = {ATEN.gelu.default, ATEN.gelu_backward.default}
+# These ops are exact for a matrix that is off by a rounding of its largest element, however small the others are.
 SPECTRAL = {"_linalg_eigh", "_linalg_svd", "linalg_eig", "_linalg_eigvals"}
-MOVES = {ATEN.clone.default, ATEN.cat.default, ATEN._unsafe_view.default}
+# These ops only copy values that have been rounded already.
+COPIES = {ATEN.clone.default, ATEN.cat.default, ATEN._unsafe_view.default}
 
 
 class Rounding:
+    """One draw of simulated rounding, for a pass with these options on a device with this arithmetic."""
+
     def __init__(self, options: PassOptions, draw: int, arithmetic: Arithmetic = IEEE) -> None:
         precision = options.precision
+        self._draw = draw
         self._roundoff = 2.0 ** -min(precision.bits, FP32_BITS)
-        self._split = 2.0**53 * self._roundoff + 1
-        self._exact = precision.dtype if precision.dtype.itemsize < 4 else None  # needs no rounding
-        self._underflows = precision.dtype is torch.float16
-        self._everywhere = precision.name != "tf32"  # under autocast too, as a product's precision spreads from it
-        self._cast = self._everywhere and not options.autocast
-        self._narrow_sums = arithmetic.narrow_sums and precision.dtype.itemsize < 4
-        self._arithmetic, self._draw = replace(arithmetic, products=0), draw
-        self._shorter_products = arithmetic.products > 2 * precision.roundoff
-        self._scale = 2 ** (draw * 0.618034 % 1)  # shifts the grid, so that each draw rounds differently
-        self.coarseness = self._scale ** (1 / 8)  # the same for the grid of a quantised activation
+        self._half_dtype = precision.dtype if precision.dtype.itemsize < 4 else None
+        # TF32 affects only products. Autocast counts as affecting all ops, as a product's dtype spreads to later ones.
+        self._rounds_all_ops = precision.name != "tf32"
+        self._rounds_weights = self._rounds_all_ops and not options.autocast
+        self._sums_in_half = arithmetic.narrow_sums and self._half_dtype is not None
+        # A TPU multiplies in bf16 even where the tensors have more bits.
+        self._products_in_bf16 = arithmetic.products > 2 * precision.roundoff
+        self._arithmetic = replace(arithmetic, products=0)
+        self._grid_shift = 2 ** (draw * GOLDEN_RATIO % 1)
+        self.coarseness = self._grid_shift ** (1 / 8)  # this factor shifts the grid of a quantised activation
 
     def stored(self, tensor: Tensor) -> Tensor:
-        """A weight or an input, as the device holds it."""
-        return self._rounded_weight(tensor) if self._cast else tensor
+        """Returns a weight or an input with the values that the device would store. It may work in place."""
+        return self._rounded_weight(tensor) if self._rounds_weights else tensor
 
     def run(self, compute: Run, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op is ATEN._softmax_backward_data.default and self._everywhere:
-            # Fused attention takes this sum from its rounded output, and the error is the same all along a row.
-            # It is there even where one weight is 1, and the sum needs no rounding.
-            gradient, weights, axis, _ = args
-            total = (gradient * weights).sum(axis, keepdim=True)
-            return self._rounded(weights * (gradient - total * (1 + self._roundoff * self._noise(total))))
+        """Runs an op exactly through `compute`, and gives its result the error that a healthy kernel would."""
+        name = op.overloadpacket.__name__
+        if op is ATEN._softmax_backward_data.default and self._rounds_all_ops:
+            return self._softmax_backward(*args[:3])
         if op is ATEN._euclidean_dist.default and not any(isinstance(arg, Lazy) for arg in args):
             return self._distances(*args)
         if op is ATEN.gelu.default and self._arithmetic.tanh_gelu:
             kwargs = {"approximate": "tanh"}
-        if op.overloadpacket.__name__ in SPECTRAL and type(args[0]) is Tensor and args[0].numel():
+        if name in SPECTRAL and type(args[0]) is Tensor and args[0].numel():
             largest = args[0].abs().amax((-2, -1), keepdim=True)
-            args = (args[0] + 2.0**-FP32_BITS * largest * self._noise(args[0]), *args[1:])
-        if op.overloadpacket.__name__ in PRODUCTS:
-            args = tuple(self._operand(arg) if isinstance(arg, Tensor) else arg for arg in args)
-        elif (
-            not self._everywhere
-            or op.is_view
-            or (self._cast and op in MOVES)
-            or not any(isinstance(arg, Tensor) for arg in args)
-        ):
+            args = (args[0] + FP32_ROUNDOFF * largest * self._noise(args[0]), *args[1:])
+        if name in PRODUCTS:
+            args = tuple(self._operand_of_product(arg) if isinstance(arg, Tensor) else arg for arg in args)
+        elif not self._rounds_result_of(op, args):
             return compute(op, args, kwargs)
+
         result = compute(op, args, kwargs)
+        # A lazy gradient's last rounding is far under any limit, and a histogram never keeps its counts in half.
         if isinstance(result, Lazy) or op is ATEN.histc.default:
-            return result  # a gradient's last rounding is far under any limit, and counts are never kept in half
-        if self._narrow_sums and op is ATEN.sum.dim_IntList and args[1]:
-            result += self._lost_in_adding(args[0], args[1]).view(result.shape)
-        elif self._narrow_sums and op is ATEN.convolution_backward.default and result[2] is not None:
-            result[2].add_(self._lost_in_adding(args[0], [0, *range(2, args[0].dim())]))  # the gradient of its bias
-        elif op is ATEN.native_layer_norm_backward.default and self._cast and self._exact:
-            # On the CPU, the gradients of its weight and bias are added up row by row in half precision.
-            gradient, x, shape, mean, rstd = args[:5]
-            for total, terms in zip(result[1:], (gradient * (x - mean) * rstd, gradient), strict=True):
-                if total is not None and x.dim() > len(shape):
-                    total.add_(self._lost_in_adding(terms, list(range(x.dim() - len(shape)))))
-        elif op in TAILED and not isinstance(args[0], Lazy):
-            result.add_(args[0] * (result != 0), alpha=(-1) ** self._draw * 2.0**-FP32_BITS / 4)
-        elif op is ATEN.binary_cross_entropy_with_logits.default and result.shape == args[0].shape:
-            result.add_(self._roundoff * args[0] * self._noise(result))  # it is the logit less a term as large
-        elif op.overloadpacket.__name__.startswith("_fft_") and result.numel():
-            # Any element may be the difference of two partial sums that are as large as the largest element.
-            result.add_(2.0**-FP32_BITS / 4 * result.abs().amax(args[1], keepdim=True) * self._noise(result.real))
-        elif op is ATEN.linalg_matrix_exp.default:
-            self._approximated(result, error_of_squaring(args[0]))
-        elif op is ATEN._log_softmax.default and self._exact and result.numel():
-            # The CPU rounds the sum of the exponentials, which for a confident row is all of the winner's value.
-            total = result.amax(args[1], keepdim=True).neg_().exp_()
-            result -= (self._rounded(total.clone()) / total).log_().nan_to_num_(0, 0, 0)
-        if error := self._arithmetic.error_of(op.overloadpacket.__name__, kwargs.get("approximate", "none")):
-            tree_map_only(Tensor, lambda tensor: self._approximated(tensor, error), result)
+            return result
+        self._add_error_of_kernel(op, args, result)
+        if error := self._arithmetic.error_of(name, kwargs.get("approximate", "none")):
+            tree_map_only(Tensor, lambda tensor: self._add_relative_error(tensor, error), result)
         return self._rounded(result) if type(result) is Tensor else tree_map_only(Tensor, self._rounded, result)
 
     def quantising(self, inner: Run) -> Run:
-        """Runs functions, with the input of a linear layer in 8 bits where its weight says that the device does so."""
+        """Wraps `inner`, which runs torch functions, so that it rounds a linear layer's input to 8 bits.
+
+        That happens only where the layer's quantised weight says that the device does the same.
+        """
 
         def run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if function is functional.linear and args[1:] and (how := activation_quantisation(args[1])):
+            if function is functional.linear and args[1:] and (scheme := activation_quantisation(args[1])):
                 with compat.without_dispatch_modes():
-                    args = (self._in_8_bits(args[0], how), *args[1:])
+                    args = (self._in_8_bits(args[0], scheme), *args[1:])
             return inner(function, args, kwargs)
 
         return run
 
-    def _distances(self, first: Tensor, second: Tensor) -> Tensor:
-        """cdist takes them from a product, whose terms cancel for close points, such as a point and itself."""
-        terms = first.square().sum(-1)[..., None] + second.square().sum(-1)[..., None, :]
-        squares = self._rounded(terms) - 2 * (self._operand(first) @ self._operand(second).mT)
-        return self._rounded(squares.abs_().sqrt_())
-
-    def _in_8_bits(self, x: Tensor, how: str) -> Tensor:
-        peak = x.abs().max() if "PerTensor" in how else x.abs().amax(-1, keepdim=True)
-        step = (peak * self.coarseness / 127).clamp_min(1e-30)
-        return ((x / step).to(torch.float8_e4m3fn).double() if "Float8" in how else (x / step).round()) * step
-
-    def saving_narrow(self) -> AbstractContextManager[Any]:
-        """What autograd saves for the backward pass has been rounded, so it can be kept in as few bits."""
-        if not self._cast or self._exact is None:
+    def saving_activations_compactly(self) -> AbstractContextManager[object]:
+        """Within this context autograd saves its tensors in a smaller dtype. They are rounded, so nothing is lost."""
+        if not self._rounds_weights or self._half_dtype is None:
             return nullcontext()
-        dtype = torch.float32 if self._underflows else torch.bfloat16  # fp16 lacks the range
-        top = torch.finfo(dtype).max
+        dtype = torch.float32 if self._half_dtype is torch.float16 else torch.bfloat16  # fp16 lacks the range
+        largest = torch.finfo(dtype).max
 
         def pack(tensor: Tensor) -> tuple[Tensor, bool]:
             with compat.plain_torch():
-                if type(tensor) is not Tensor or tensor.dtype is not torch.float64 or tensor.numel() < WORTH_PACKING:
+                if type(tensor) is not Tensor or tensor.dtype is not torch.float64 or tensor.numel() < MIN_COMPACTED:
                     return tensor.detach(), False
-                return (tensor * self._scale).clamp_(-top, top).to(dtype), True
+                return (tensor * self._grid_shift).clamp_(-largest, largest).to(dtype), True
 
         def unpack(saved: tuple[Tensor, bool]) -> Tensor:
+            tensor, compacted = saved
             with compat.plain_torch():
-                return saved[0].double().div_(self._scale) if saved[1] else saved[0]
+                return tensor.double().div_(self._grid_shift) if compacted else tensor
 
         return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
-    def _operand(self, tensor: Tensor) -> Tensor:
-        """As a product takes it, which on a TPU is shorter than fp16."""
-        if self._cast and not self._shorter_products:
+    # --- Ops whose healthy kernels lose more than one rounding
+
+    def _softmax_backward(self, gradient: Tensor, weights: Tensor, axis: int) -> Tensor:
+        """Fused attention takes each row's sum from its rounded output, so a whole row shares one error.
+
+        That error is there even in a row with a single weight of 1, whose sum would need no rounding.
+        """
+        total = (gradient * weights).sum(axis, keepdim=True)
+        return self._rounded(weights * (gradient - total * (1 + self._roundoff * self._noise(total))))
+
+    def _distances(self, first: Tensor, second: Tensor) -> Tensor:
+        """`cdist` computes |a|² + |b|² - 2ab, whose terms cancel for close points, such as a point and itself."""
+        norms = first.square().sum(-1)[..., None] + second.square().sum(-1)[..., None, :]
+        squares = self._rounded(norms) - 2 * (self._operand_of_product(first) @ self._operand_of_product(second).mT)
+        return self._rounded(squares.abs_().sqrt_())
+
+    def _add_error_of_kernel(self, op: Any, args: tuple[Any, ...], result: Any) -> None:
+        """Adds to `result`, in place, the error that arises inside the op's kernel."""
+        if self._sums_in_half and op is ATEN.sum.dim_IntList and args[1]:
+            result += self._error_of_running_sum(args[0], args[1]).view(result.shape)
+        elif self._sums_in_half and op is ATEN.convolution_backward.default and result[2] is not None:
+            bias_gradient = result[2]
+            bias_gradient.add_(self._error_of_running_sum(args[0], [0, *range(2, args[0].dim())]))
+        elif op is ATEN.native_layer_norm_backward.default and self._rounds_weights and self._half_dtype:
+            # On the CPU, the gradients of the weight and the bias are added up row by row in half precision.
+            gradient, x, shape, mean, rstd = args[:5]
+            for total, terms in zip(result[1:], (gradient * (x - mean) * rstd, gradient), strict=True):
+                if total is not None and x.dim() > len(shape):
+                    total.add_(self._error_of_running_sum(terms, list(range(x.dim() - len(shape)))))
+        elif op in GELUS and not isinstance(args[0], Lazy):
+            result.add_(args[0] * (result != 0), alpha=(-1) ** self._draw * FP32_ROUNDOFF / 4)
+        elif op is ATEN.binary_cross_entropy_with_logits.default and result.shape == args[0].shape:
+            # The loss is the difference between the logit and another term that is as large.
+            result.add_(self._roundoff * args[0] * self._noise(result))
+        elif op.overloadpacket.__name__.startswith("_fft_") and result.numel():
+            # Any element may be the difference of two partial sums that are as large as the largest element.
+            result.add_(FP32_ROUNDOFF / 4 * result.abs().amax(args[1], keepdim=True) * self._noise(result.real))
+        elif op is ATEN.linalg_matrix_exp.default:
+            self._add_relative_error(result, error_of_squaring(args[0]))
+        elif op is ATEN._log_softmax.default and self._half_dtype and result.numel():
+            # The CPU rounds the sum of the exponentials. In a confident row, the largest result is only that sum's log.
+            total = result.amax(args[1], keepdim=True).neg_().exp_()
+            result -= (self._rounded(total.clone()) / total).log_().nan_to_num_(0, 0, 0)
+
+    def _add_relative_error(self, tensor: Tensor, error: float) -> None:
+        """An approximation may err the same way for all values, or differently for each. The draws alternate."""
+        if tensor.dtype is torch.float64:
+            tensor.mul_(1 + error * (self._noise(tensor) if self._draw % 2 else 1))
+
+    def _error_of_running_sum(self, terms: Tensor, axes: list[int]) -> Tensor:
+        """Returns the error of a sum over these axes in which every partial sum is rounded."""
+        partial_sums = terms.movedim(list(axes), list(range(len(axes)))).flatten(0, len(axes) - 1).cumsum(0)
+        return (self._rounded(partial_sums.clone()) - partial_sums).sum(0)
+
+    def _noise(self, like: Tensor) -> Tensor:
+        """Returns random values between -1 and 1, which differ from draw to draw."""
+        return torch.empty_like(like).uniform_(-1, 1, generator=torch.Generator().manual_seed(self._draw))
+
+    # --- Rounding itself
+
+    def _rounds_result_of(self, op: Any, args: tuple[Any, ...]) -> bool:
+        if not self._rounds_all_ops or op.is_view or (self._rounds_weights and op in COPIES):
+            return False
+        return any(isinstance(arg, Tensor) for arg in args)
+
+    def _operand_of_product(self, tensor: Tensor) -> Tensor:
+        """Returns the tensor with the bits that a matrix product reads of it."""
+        if self._rounds_weights and not self._products_in_bf16:
             return tensor  # it was rounded when it was stored or computed
         if isinstance(tensor, LazyUpcast):
-            weight = tensor if self._cast else self._rounded_weight(tensor)
-            return weight.then(self._shortened) if self._shorter_products else weight
-        return self._shortened(self._rounded(tensor.whole() if isinstance(tensor, Lazy) else tensor.clone()))
+            weight = tensor if self._rounds_weights else self._rounded_weight(tensor)
+            return weight.then(self._in_bf16) if self._products_in_bf16 else weight
+        rounded = self._rounded(tensor.whole() if isinstance(tensor, Lazy) else tensor.clone())
+        return self._in_bf16(rounded) if self._products_in_bf16 else rounded
 
     def _rounded_weight(self, tensor: Any) -> Any:
         if not isinstance(tensor, LazyUpcast):
             return self._rounded(tensor)
-        return tensor if tensor.held.dtype is self._exact else tensor.then(self._rounded)
+        return tensor if tensor.original.dtype is self._half_dtype else tensor.then(self._rounded)
 
-    def _shortened(self, tensor: Tensor) -> Tensor:
-        if tensor.dtype is torch.float64 and self._shorter_products:
-            return (tensor * self._scale).bfloat16().double() / self._scale
-        return tensor
+    def _in_bf16(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype is not torch.float64:
+            return tensor
+        return (tensor * self._grid_shift).bfloat16().double() / self._grid_shift
 
-    def _approximated(self, tensor: Tensor, error: float) -> None:
-        """An approximation may err one way throughout or differently for each value, so the draws take turns."""
-        if tensor.dtype is torch.float64:
-            tensor.mul_(1 + error * (self._noise(tensor) if self._draw % 2 else 1))
-
-    def _noise(self, like: Tensor) -> Tensor:
-        """Values between -1 and 1, which differ from draw to draw."""
-        return torch.empty_like(like).uniform_(-1, 1, generator=torch.Generator().manual_seed(self._draw))
-
-    def _lost_in_adding(self, terms: Tensor, axes: list[int]) -> Tensor:
-        """The error of a sum whose every partial result is rounded."""
-        partial = terms.movedim(list(axes), list(range(len(axes)))).flatten(0, len(axes) - 1).cumsum(0)
-        return (self._rounded(partial.clone()) - partial).sum(0)
+    def _in_8_bits(self, x: Tensor, scheme: str) -> Tensor:
+        largest = x.abs().max() if "PerTensor" in scheme else x.abs().amax(-1, keepdim=True)
+        step = (largest * self.coarseness / 127).clamp_min(1e-30)
+        steps = (x / step).to(torch.float8_e4m3fn).double() if "Float8" in scheme else (x / step).round()
+        return steps * step
 
     def _rounded(self, tensor: Tensor) -> Tensor:
-        """In place, a piece at a time. What the precision holds exactly stays as it is."""
+        """Rounds a tensor in place, to this draw's grid. A value that the precision holds exactly stays as it is."""
         if tensor.dtype is torch.complex128 and tensor.layout is torch.strided and not tensor.is_conj():
             self._rounded(torch.view_as_real(tensor))
         if tensor.dtype is not torch.float64 or tensor.layout is not torch.strided or not tensor.numel():
             return tensor
-        pieces: Sequence[Tensor] = [tensor]
+        chunks: Sequence[Tensor] = [tensor]
         if tensor.numel() > CHUNK:
-            axis = max(range(tensor.dim()), key=lambda axis: tensor.stride(axis) * (tensor.shape[axis] > 1))
-            pieces = tensor.chunk(math.ceil(tensor.numel() / CHUNK), axis)
-        for piece in pieces:
-            # As sums and products of the changes, since comparing and selecting are many times slower.
-            change = self._to_grid(piece).sub_(piece)
-            if self._scale != 1:
-                change = self._to_grid(piece * self._scale).div_(self._scale).sub_(piece).mul_(change.sign_().abs_())
-            piece.add_(change.nan_to_num_(0, 0, 0))
+            outermost = max(range(tensor.dim()), key=lambda axis: tensor.stride(axis) * (tensor.shape[axis] > 1))
+            chunks = tensor.chunk(math.ceil(tensor.numel() / CHUNK), outermost)
+        for chunk in chunks:
+            change = self._nearest_values(chunk).sub_(chunk)
+            if self._grid_shift != 1:
+                # Multiplying by 0 or 1 is many times faster than `torch.where`.
+                is_inexact = change.sign_().abs_()
+                shifted = self._nearest_values(chunk * self._grid_shift).div_(self._grid_shift)
+                change = shifted.sub_(chunk).mul_(is_inexact)
+            chunk.add_(change.nan_to_num_(0, 0, 0))
         return tensor
 
-    def _to_grid(self, values: Tensor) -> Tensor:
-        spread = values * self._split  # Veltkamp's splitting keeps the leading bits
-        rounded = spread.sub_(spread - values)
-        if not self._underflows:
+    def _nearest_values(self, values: Tensor) -> Tensor:
+        """Returns the nearest values that have only the precision's bits, by Veltkamp's splitting of a float."""
+        scaled = values * (2.0**53 * self._roundoff + 1)
+        rounded = scaled.sub_(scaled - values)
+        if self._half_dtype is not torch.float16:
             return rounded
-        return torch.where(values.abs() < FP16_NORMAL, (values / FP16_QUANTUM).round() * FP16_QUANTUM, rounded)
+        subnormal = (values / FP16_SMALLEST_STEP).round() * FP16_SMALLEST_STEP
+        return torch.where(values.abs() < FP16_SMALLEST_NORMAL, subnormal, rounded)

@@ -15,15 +15,16 @@ VECTORS = {
 
 
 def vectors_of(name: str, result: Any) -> Tensor:
+    """Returns the result of this function that decides the signs."""
     return result[next(iter(VECTORS[name]))]
 
 
-def with_signs_of(name: str, result: Any, theirs: Tensor) -> Any:
-    """The same factorisation, with each vector pointing the way that the target's does."""
+def with_signs_of(name: str, result: Any, target: Tensor) -> Any:
+    """Returns the same factorisation, with each vector pointing the way that it does in `target`."""
     own = vectors_of(name, result).detach()
-    if own.shape != theirs.shape or not own.numel():
+    if own.shape != target.shape or not own.numel():
         return result
-    signs = (own.conj() * theirs.to(own.dtype)).sum(-2).sgn()
+    signs = (own.conj() * target.to(own.dtype)).sum(-2).sgn()
     signs = signs.where(signs.abs() > 0, 1)
     parts = list(result)
     for at, axis in VECTORS[name].items():

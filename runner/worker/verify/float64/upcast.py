@@ -1,4 +1,9 @@
-"""A model in float64 on the CPU: a copy that takes little memory, and the modes in which it runs."""
+"""Makes a model compute in float64 on the CPU, without changing its code.
+
+That takes three things. `with_float64_copy` upcasts its weights. `float64_functions` intercepts its calls of torch
+functions, and overrides any dtype or device that they name. `float64_ops` intercepts the ATen ops beneath those, and
+steps in where an op has no float64 kernel or rounding is to be simulated.
+"""
 
 import contextlib
 import itertools
@@ -36,58 +41,73 @@ from runner.worker.verify.float64.requested_dtypes import RequestedDtypes
 from runner.worker.verify.float64.rounding import Rounding
 from runner.worker.verify.references import is_quantised_op, run_in_float64, run_quantised
 
-WIDER = dict.fromkeys([torch.float32, torch.bfloat16, torch.float16], torch.float64) | {
-    torch.complex64: torch.complex128
+UPCAST = {
+    torch.float32: torch.float64,
+    torch.bfloat16: torch.float64,
+    torch.float16: torch.float64,
+    torch.complex64: torch.complex128,
 }
-NARROWING = (Tensor.float, Tensor.half, Tensor.bfloat16)
+DOWNCASTING_METHODS = (Tensor.float, Tensor.half, Tensor.bfloat16)
+# This matches the old spelling of a cast, as in `x.type(torch.FloatTensor)`.
 LEGACY_TYPE = re.compile(r"\.(Float|Half|BFloat16)Tensor")
-TRIM_EVERY = 100  # ops
+# With lazy weights, the heap's free pages are handed back after every so many ops.
+TRIM_EVERY = 100
+# A traceback's frames in these places are not the model's own code.
 NOT_THE_MODEL = (str(PACKAGE), str(Path(torch.__file__).parent), contextlib.__file__)
+
 Result = TypeVar("Result")
 
 
 def with_float64_copy(
     model: Computation, work: Callable[[nn.Module], Result], rounding: Rounding | None = None
 ) -> Result:
-    """Hand `work` a float64 copy of the model. It should call that within `float64_ops` and `float64_functions`.
+    """Calls `work` with a float64 copy of the model, and returns its result.
 
-    The copy's large weights take no memory. If the model cannot run so, as when it writes to them, `work` starts again.
+    The large weights of the copy are lazy, so that they take no memory. If the model cannot run that way, for example
+    because it writes to its weights, `work` is called again with a full copy. Raises CannotCheck if that fails too.
     """
     large = {storage_key(parameter) for parameter in model.held.parameters() if is_large(parameter)}
+    cache = cache_of(model)
 
-    def lazily(tensor: Tensor) -> Tensor:
+    def lazy_if_large(tensor: Tensor) -> Tensor:
         if not (is_large(tensor) and storage_key(tensor) in large):
             return float64_copy_of(rounding, tensor)
         return rounding.stored(LazyUpcast(tensor)) if rounding else LazyUpcast(tensor)
 
     with nullcontext() if model.builtin else within_host_memory(model.name, "the float64 reference"):
-        first = None
-        if large and not cache_of(model).needs_full_copy:
+        lazy_error = None
+        if large and not cache.needs_full_copy:
             trim_heap()
             try:
-                return work(model.converted(lazily).double())
+                return work(model.converted(lazy_if_large).double())
             except Overwritten:
                 pass
             except Exception as error:
                 if isinstance(error, CannotCheck) or is_out_of_memory(error):
                     raise
-                first = _in_one_sentence(model, error)
+                lazy_error = _cannot_check(model, error)
         try:
             result = work(model.converted(partial(float64_copy_of, rounding)).double())
+        except CannotCheck:
+            raise
         except Exception as error:
-            if isinstance(error, CannotCheck) or (is_out_of_memory(error) and not first):
-                raise
-            raise first if first and is_out_of_memory(error) else _in_one_sentence(model, error) from None
-    cache_of(model).needs_full_copy = bool(large)
+            if not is_out_of_memory(error):
+                raise _cannot_check(model, error) from None
+            if lazy_error:  # that error is why we tried a copy that does not fit
+                raise lazy_error from None
+            raise
+    cache.needs_full_copy = bool(large)
     return result
 
 
-def _in_one_sentence(model: Computation, error: Exception) -> CannotCheck:
-    reason, place = str(error).strip().splitlines() or [""], traceback.extract_tb(error.__traceback__)
-    frame = next((f for f in reversed(place) if not f.filename.startswith(NOT_THE_MODEL)), None)
+def _cannot_check(model: Computation, error: Exception) -> CannotCheck:
+    """Describes an error of the reference in one sentence, with the line of the model's code that raised it."""
+    lines = str(error).strip().splitlines() or [""]
+    message = lines[-1] if "TorchScript" in lines[0] else lines[0]  # TorchScript puts its own traceback first
+    what = f"{type(error).__name__}: {message[:200]}".rstrip(": .")
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    frame = next((frame for frame in frames if not frame.filename.startswith(NOT_THE_MODEL)), None)
     where = f", at {Path(frame.filename).name}:{frame.lineno}" if frame else ""
-    words = reason[-1] if "TorchScript" in reason[0] else reason[0]
-    what = f"{type(error).__name__}: {words[:200]}".rstrip(": .")
     return CannotCheck(
         f"the CPU reference of model {model.name!r} raised {what}{where}. That says nothing of the target: "
         "to be checked, a model must also run on the CPU, in float64"
@@ -98,17 +118,22 @@ def _in_one_sentence(model: Computation, error: Exception) -> CannotCheck:
 def float64_ops(
     model: Computation,
     module: nn.Module,
-    rounding: Rounding | None = None,
-    check: GradientCheck | None = None,
-    follow: Run = unchanged,
-    asked: RequestedDtypes | None = None,
+    rounding: Rounding | None,
+    check: GradientCheck | None,
+    follow: Run,
+    requested: RequestedDtypes,
 ) -> Iterator[None]:
-    """Within it every op has a float64 result, and the gradients of the large weights of `module` are deferred."""
-    shapes = {tuple(sorted(p.shape)) for p in module.parameters() if isinstance(p, Lazy)}
-    calls, scripted, backward = itertools.count(), is_scripted(module), torch.is_grad_enabled()
-    narrowed = check.narrowed if check else lambda op: None
+    """Within this context every ATen op has a float64 result, and the gradients of lazy weights are deferred.
 
-    def wide(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    `module` is the model's float64 copy. `follow` runs each op so that it takes the target's discrete decisions.
+    """
+    lazy_shapes = {tuple(sorted(p.shape)) for p in module.parameters() if isinstance(p, Lazy)}
+    scripted = is_scripted(module)
+    has_backward = torch.is_grad_enabled()
+    op_count = itertools.count()
+    on_float32 = check.refuse_float32 if check else lambda op: None
+
+    def run_on_plain_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_quantised_op(op):
             return run_quantised(op, args, kwargs, rounding.coarseness if rounding else 0)
         if op.namespace == "quantized" or name_of(op).startswith("quantize_per"):
@@ -116,33 +141,36 @@ def float64_ops(
                 f"model {model.name!r} cannot be checked, as {op.overloadpacket} has no exact reference; of torch's "
                 "own quantisation, that exists for dynamic linear, recurrent and 8-bit embedding layers"
             )
-        return run_in_float64(op, args, kwargs, narrowed)
+        return run_in_float64(op, args, kwargs, on_float32)
 
-    def compute(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not shapes:
-            return wide(op, args, kwargs)
-        if in_backward() and (deferred := deferred_gradient(op, args, shapes)) is not None:
+    def run_exactly(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not lazy_shapes:
+            return run_on_plain_tensors(op, args, kwargs)
+        if in_backward() and (deferred := deferred_gradient(op, args, lazy_shapes)) is not None:
             return deferred
-        return run_lazily(op, args, kwargs, wide)
+        return run_lazily(op, args, kwargs, run_on_plain_tensors)
 
     def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         progress.step()
-        if shapes and next(calls) % TRIM_EVERY == 0:
-            trim_heap(backward)
+        if lazy_shapes and next(op_count) % TRIM_EVERY == 0:
+            trim_heap(has_backward)
         with without_function_modes():
-            if scripted and not op.is_view:  # `float64_functions` sees none of its calls
-                if asked:
-                    asked.note_values(kwargs.values())
-                args, kwargs = upcast(args), {key: upcast(value) for key, value in kwargs.items()}
-            return rounding.run(compute, op, args, kwargs) if rounding else compute(op, args, kwargs)
+            # TorchScript makes no calls in Python, so `float64_functions` cannot override the dtypes that it names.
+            if scripted and not op.is_view:
+                requested.note_values(kwargs.values())
+                args = upcast(args)
+                kwargs = {key: upcast(value) for key, value in kwargs.items()}
+            return rounding.run(run_exactly, op, args, kwargs) if rounding else run_exactly(op, args, kwargs)
 
     with ExitStack() as stack:
         if rounding:
             from torch.nn.attention import SDPBackend, sdpa_kernel
 
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # so that attention's inner products are rounded too
-            stack.enter_context(rounding.saving_narrow() if shapes else nullcontext())
-        if rounding or shapes or not model.builtin:
+            # Attention is split into simple ops, so that the products inside it are rounded too.
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if rounding and lazy_shapes:
+            stack.enter_context(rounding.saving_activations_compactly())
+        if rounding or lazy_shapes or not model.builtin:  # every op of a built-in model has a float64 kernel
             stack.enter_context(Ops(run))
         if follow is not unchanged:
             stack.enter_context(Ops(torch.no_grad()(follow)))
@@ -152,44 +180,52 @@ def float64_ops(
 
 
 def float64_copy_of(rounding: Rounding | None, tensor: Tensor) -> Tensor:
+    """Returns a weight or an input in float64 on the CPU. With `rounding`, it has the values that the device stores."""
     if is_quantised(tensor):
         return Deferred(tensor.shape, lambda index: dequantised(tensor)[index])
     tensor = tensor.cpu()
-    wide = upcast(tensor) if tensor.dtype in WIDER else tensor.clone()
-    return rounding.stored(wide) if rounding else wide
+    copy = upcast(tensor) if tensor.dtype in UPCAST else tensor.clone()
+    return rounding.stored(copy) if rounding else copy
 
 
 @contextmanager
-def float64_functions(run: Run = unchanged, asked: RequestedDtypes | None = None) -> Iterator[None]:
-    """Keep everything in float64, even in a model that asks for float32 by name. `asked` is told what it asks for.
+def float64_functions(run: Run = unchanged, requested: RequestedDtypes | None = None) -> Iterator[None]:
+    """Within this context torch functions compute in float64 on the CPU, whatever dtype or device the caller names.
 
-    A tensor that the model keeps elsewhere, as in a global, stays as it is, and is widened each time that it is read.
+    `run` makes each call, and `requested` notes the dtypes that were named. A tensor that the model keeps outside its
+    modules, as in a global variable, stays as it is, and is upcast each time that it is read.
     """
 
-    def promoted(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def intercept(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # `view(dtype)` reinterprets bits, and a property's setter must reach the tensor itself. Neither is upcast.
         if function is Tensor.view or getattr(function, "__name__", "") == "__set__":
             return on_copies(unchanged, function, args, kwargs, fetched)
         if function is Tensor.type and args[1:] and (legacy := LEGACY_TYPE.search(str(args[1]))):
             args = (args[0], getattr(torch, legacy[1].lower()), *args[2:])
-        if asked:
-            asked.note_call(function, args, kwargs)
-        return on_copies(wide, Tensor.double if function in NARROWING else function, args, kwargs, wide_on_host)
+        if requested:
+            requested.note_call(function, args, kwargs)
+        if function in DOWNCASTING_METHODS:
+            function = Tensor.double
+        return on_copies(run_and_upcast, function, args, kwargs, upcast_on_host)
 
-    def wide_on_host(value: Any) -> Any:
+    def upcast_on_host(value: Any) -> Any:
         return upcast(fetched(value))
 
-    def wide(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run_and_upcast(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return upcast(run(function, args, kwargs))
 
     with trusted(), preserved_flags():
         torch.set_default_dtype(torch.float64)
-        with on_host(promoted):
+        with on_host(intercept):
             yield
 
 
 def upcast(value: Any) -> Any:
+    """Returns a tensor, a dtype, or a list or tuple of them, in float64 or complex128. Other values are unchanged."""
     if isinstance(value, Tensor):
-        return value.to(WIDER[value.dtype]) if value.dtype in WIDER else value
+        return value.to(UPCAST[value.dtype]) if value.dtype in UPCAST else value
     if isinstance(value, torch.dtype):
-        return WIDER.get(value, value)
-    return type(value)(map(upcast, value)) if type(value) in (tuple, list) else value
+        return UPCAST.get(value, value)
+    if type(value) in (tuple, list):
+        return type(value)(map(upcast, value))
+    return value

@@ -1,6 +1,6 @@
 """Verifies a suite's model on the target. `verdict.py` has the steps in order."""
 
-from runner.worker.verify.model.gradients import gradient_values, missing_gradients
+from runner.worker.verify.model.gradients import MAX_NAMED, gradient_values, missing_gradients
 from runner.worker.verify.model.inconclusive import (
     measure_to_report,
     skip_if_digits_are_lost,
@@ -8,7 +8,13 @@ from runner.worker.verify.model.inconclusive import (
     why_ops_are_inconclusive,
     why_pass_is_inconclusive,
 )
-from runner.worker.verify.model.observer import PassObserver, run_observed, same_outputs, with_decisions
+from runner.worker.verify.model.observer import (
+    PassObserver,
+    judge_with_decisions,
+    run_observed,
+    same_outputs,
+    with_decisions,
+)
 from runner.worker.verify.model.on_target import (
     arithmetic_of,
     autocast_for,
@@ -20,7 +26,7 @@ from runner.worker.verify.model.on_target import (
     unrepeated_nan,
 )
 from runner.worker.verify.model.overflow import fp16_overflow
-from runner.worker.verify.model.verdict import MAX_NAMED, CheckOptions, judge_with_decisions, run_model, verify_pass
+from runner.worker.verify.model.verdict import CheckOptions, run_model, verify_pass
 
 __all__ = [
     "MAX_NAMED",

@@ -1,4 +1,4 @@
-"""What the checks with a backward pass report of their gradients, and the parameters that got none."""
+"""What the checks with a backward pass report of their gradients, and of the parameters that got none."""
 
 from fnmatch import fnmatchcase
 
@@ -8,11 +8,13 @@ from runner.worker.models.model import Model
 from runner.worker.verify.compare import size_of
 from runner.worker.verify.float64 import Pass, loss_weights, weighted_loss
 
+# A message names at most this many parameters.
 MAX_NAMED = 5
 
 
 @trusted()
 def gradient_values(model: Model, actual: Pass) -> Values:
+    """Returns the case's values `loss`, `gradients` and `max_gradient`."""
     finite = {name: output.nan_to_num(posinf=0, neginf=0) for name, output in actual.outputs.items()}
     return {
         "loss": float(weighted_loss(finite, loss_weights(finite, model.seed))),
@@ -22,7 +24,10 @@ def gradient_values(model: Model, actual: Pass) -> Values:
 
 
 def missing_gradients(ctx: Context, model: Model, actual: Pass, unused: list[str]) -> str:
-    """Names the trainable parameters that got no gradient and that `unused` does not excuse, if there are any."""
+    """Returns a message that names the trainable parameters without a gradient, or an empty string if there are none.
+
+    `unused` has the suite's patterns for the parameters that are expected to get none.
+    """
 
     def matches(name: str, pattern: str) -> bool:
         return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
@@ -31,11 +36,11 @@ def missing_gradients(ctx: Context, model: Model, actual: Pass, unused: list[str
     for pattern in unused:
         if not any(matches(name, pattern) for name in parameters):
             ctx.warn(f"`unused: {pattern}` matches no parameter of {model.name}")
-    without = [
-        name for name, parameter in parameters.items() if parameter.requires_grad and name not in actual.gradients
-    ]
+    without = [name for name, p in parameters.items() if p.requires_grad and name not in actual.gradients]
     missing = [name for name in without if not any(matches(name, pattern) for pattern in unused)]
-    if missing and actual.gradients and model.pretrained:  # the reference has none either, or the case had failed
+    # The user of a pretrained model did not choose its parameters. Had the reference a gradient for one of these, the
+    # case would have failed already.
+    if missing and actual.gradients and model.pretrained:
         ctx.report(no_gradient=missing)
         return ""
     if not missing:

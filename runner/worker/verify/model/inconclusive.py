@@ -1,4 +1,4 @@
-"""When a model's pass matches its reference, and still proves too little to be called verified."""
+"""Recognises a pass that matches its reference, and still proves too little to be called verified."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -30,62 +30,53 @@ from runner.worker.verify.whole_pass import GRADIENT
 
 
 def measure_to_report(comparison: Comparison, actual: Pass) -> Measure:
-    """The measure whose error a case reports. An output that is far off is never passed over for a better tensor."""
-    loose = [m for m in comparison.measures if m.inconclusive and m.elements and m.name in actual.outputs]
-    if loose and not comparison.mismatches:
-        return max(loose, key=lambda measure: measure.error)
+    """Returns the measure whose error a case reports: an inconclusive output, or else the one nearest its limit."""
+    loose_outputs = [m for m in comparison.measures if m.inconclusive and m.elements and m.name in actual.outputs]
+    if loose_outputs and not comparison.mismatches:
+        return max(loose_outputs, key=lambda measure: measure.error)
     return worst(*(m for m in comparison.measures if (m.elements and not m.inconclusive) or not m.ok))
 
 
 def why_pass_is_inconclusive(comparison: Comparison, actual: Pass) -> str:
-    """Why the whole pass proves too little, if it does: an output, or most of the gradients, cannot be held tight."""
-    if loose := _loose_in(comparison, actual):
+    """Returns why the comparison of the whole pass proves too little, or an empty string if it proves enough."""
+    if loose := _important_and_inconclusive(comparison, actual):
         return f"{loose[0].name} is {loose[0].error:.2g} off, which its limit allows, but so it would a wrong result"
-    return "" if _elements(m for m in comparison.measures if not m.inconclusive) else "no output can be compared"
-
-
-def _loose_in(comparison: Comparison, actual: Pass) -> list[Measure]:
-    loose = [m for m in comparison.measures if m.inconclusive]
-    if outputs := [m for m in loose if m.name in actual.outputs or m.name.startswith(INPUT_OF)]:
-        return outputs
-    gradients = [m for m in loose if m.name.startswith(GRADIENT)]
-    every_gradient = (m for m in comparison.measures if m.name.startswith(GRADIENT))
-    return gradients if 2 * _elements(gradients) > _elements(every_gradient) else []
-
-
-def _elements(measures: Iterable[Measure]) -> int:
-    return sum(measure.elements for measure in measures)
+    if not _elements_in(measure for measure in comparison.measures if not measure.inconclusive):
+        return "no output can be compared"
+    return ""
 
 
 def why_ops_are_inconclusive(observer: PassObserver) -> str:
-    """Why the ops do not make up for that, if they do not."""
+    """Returns why the checked ops cannot make up for an inconclusive pass, or an empty string if they can."""
     if not observer.compared:
         return "no op was checked; try `ops: distinct`, or a higher precision"
-    gaps = ((op, why) for op, why in observer.why_not.items() if why.cause is not Cause.RANDOM)
-    return next((f"{op} could not be checked: {why}" for op, why in gaps), "")
+    for op, why in observer.why_not.items():
+        if why.cause is not Cause.RANDOM:
+            return f"{op} could not be checked: {why}"
+    return ""
 
 
 def skip_if_digits_are_lost(model: Model, options: PassOptions, actual: Pass, comparison: Comparison) -> None:
-    """Skip a case whose results are far off in float32, even if each op is right.
+    """Skips a case whose results are far off in float32, even if each op is right.
 
-    In half precision that is the price of the dtype. In float32 it is a formula that loses its digits.
+    In half precision, or with quantised weights, such an error is the price of the dtype. In float32 it comes from a
+    formula that loses its digits.
     """
-    loose = [measure for measure in _loose_in(comparison, actual) if max(measure.l2, measure.peak) > MAX_LIMIT]
-    if comparison.precision != "fp32" or not loose:
+    far_off = [m for m in _important_and_inconclusive(comparison, actual) if max(m.l2, m.peak) > MAX_LIMIT]
+    if comparison.precision != "fp32" or not far_off or has_quantised_weights(model):
         return
-    if has_packed_weights(model.held) or any(map(is_quantised, model.held.parameters())):
-        return
-    if not (place := where_digits_are_lost(model, options, actual)):
+    place = where_digits_are_lost(model, options, actual)
+    if not place:
         raise Skip(f"inconclusive: {why_pass_is_inconclusive(comparison, actual)}")
-    name, error = loose[0].name, max(loose[0].l2, loose[0].peak)
+    first = far_off[0]
     raise Skip(
-        f"inconclusive: {name} is {error:.2g} off, as float32 loses the digits in {place}\n"
+        f"inconclusive: {first.name} is {max(first.l2, first.peak):.2g} off, as float32 loses the digits in {place}\n"
         "rewrite that so that no close numbers are subtracted, or do it in float64"
     )
 
 
 def skip_if_trivial(backend: Backend, model: Model, options: PassOptions, actual: Pass) -> None:
-    """Skip a case whose model gives the device nothing that it could get wrong."""
+    """Skips a case whose model gives the device nothing that it could get wrong."""
     if model.builtin or actual.discrete is None:
         return
     if _is_constant(backend, model, options, actual):
@@ -96,15 +87,34 @@ def skip_if_trivial(backend: Backend, model: Model, options: PassOptions, actual
         raise Skip(f"inconclusive: model {model.name!r} computes nothing on {backend.device}; it only copies values")
 
 
+def has_quantised_weights(model: Model) -> bool:
+    """Returns whether the model was quantised, by torch itself or by torchao."""
+    return has_packed_weights(model.held) or any(map(is_quantised, model.held.parameters()))
+
+
+def _important_and_inconclusive(comparison: Comparison, actual: Pass) -> list[Measure]:
+    """Returns the inconclusive outputs. If there are none, it returns the gradients, if most are inconclusive."""
+    loose = [measure for measure in comparison.measures if measure.inconclusive]
+    if outputs := [m for m in loose if m.name in actual.outputs or m.name.startswith(INPUT_OF)]:
+        return outputs
+    loose_gradients = [measure for measure in loose if measure.name.startswith(GRADIENT)]
+    all_gradients = (measure for measure in comparison.measures if measure.name.startswith(GRADIENT))
+    return loose_gradients if 2 * _elements_in(loose_gradients) > _elements_in(all_gradients) else []
+
+
+def _elements_in(measures: Iterable[Measure]) -> int:
+    return sum(measure.elements for measure in measures)
+
+
 @trusted()
 def _computes_nothing(model: Model, actual: Pass) -> bool:
-    """Whether no op computed on the device, and the outputs came from the host or are values that it was given.
+    """Returns whether no op computed on the device, and the outputs came from the host or are copies of its inputs.
 
-    The second part is for kernels that torch's dispatcher does not see, such as Triton's.
+    The outputs are looked at because torch's dispatcher does not see every kernel, such as those of Triton.
     """
-    if actual.work.computed:
+    if actual.device_use.computed:
         return False
-    if actual.work.downloaded:
+    if actual.device_use.downloaded:
         return True
     given = [*model.inputs().tensors(), *model.held.parameters(), *model.held.buffers(), torch.tensor([0, 1])]
     for output in map(as_real, [*actual.outputs.values(), *(actual.discrete or {}).values()]):
@@ -116,17 +126,21 @@ def _computes_nothing(model: Model, actual: Pass) -> bool:
 
 @trusted()
 def _is_constant(backend: Backend, model: Model, options: PassOptions, actual: Pass) -> bool:
-    """Whether other inputs give the same results or, where the suite spells them out, each output is one value."""
-    first, others = model.inputs().tensors(), model.inputs(1)
-    if actual.outputs and not all(map(same_bits, first, others.tensors())):
-        varied = replace(model, given=others)
+    """Returns whether other inputs give the same outputs and gradients.
+
+    If the suite spells out the inputs, there are no others. Then the model is constant if each output holds one value.
+    """
+    inputs, other_inputs = model.inputs(), model.inputs(1)
+    if actual.outputs and not all(map(same_bits, inputs.tensors(), other_inputs.tensors())):
+        varied = replace(model, given=other_inputs)
         if not same_tensors(actual.outputs, run_pass(backend, varied, options, 0, fetch_gradients=False).outputs):
             return False
         return same_tensors(actual.gradients, run_pass(backend, varied, options, actual.loss_scale).gradients)
     outputs = [*actual.outputs.values(), *(actual.discrete or {}).values()]
-    return all(map(_is_uniform, outputs)) and not any(size_of(g).peak for g in actual.gradients.values())
+    return all(map(_holds_one_value, outputs)) and not any(size_of(g).peak for g in actual.gradients.values())
 
 
-def _is_uniform(tensor: Tensor) -> bool:
+def _holds_one_value(tensor: Tensor) -> bool:
+    """A tensor of a single element counts only if that is zero."""
     values = as_real(tensor).flatten()
     return not values.any() or (len(values) > 1 and bool((values == values[0]).all()))

@@ -1,6 +1,7 @@
-"""A second pass of a model, this time watched: for its ops, its discrete decisions and the paths that torch took.
+"""Runs a model a second time, under the op checker, and notes what the judge of the whole pass must know.
 
-The verdict on outputs comes from the plain pass. The same bits from this one show that watching changed nothing.
+The outputs that are judged come from the plain pass. If the observed pass gives the same bits, that shows that
+observing did not change which kernels ran.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,53 +23,52 @@ from runner.worker.models.graphs import is_scripted
 from runner.worker.models.model import Model
 from runner.worker.pytorch.modes import Calls, Ops, tensors_in
 from runner.worker.verify.checker import OpChecker, report_ops
-from runner.worker.verify.compare import USELESS_LIMIT, Excuse, Tolerance, same_bits, same_tensors
-from runner.worker.verify.float64 import ContextFactory, Decisions, Pass, PassOptions, Work, keep_heap
+from runner.worker.verify.compare import USELESS_LIMIT, Comparison, Excuse, Tolerance, same_bits, same_tensors
+from runner.worker.verify.float64 import ContextFactory, Decisions, DeviceUse, Pass, PassOptions, keep_heap
 from runner.worker.verify.model.on_target import arithmetic_of, run_pass, run_with_loss_scale
 from runner.worker.verify.op import COPYING, Excuses, Role, traits_of
+from runner.worker.verify.whole_pass import Limits, judge_pass
 
 ATEN = torch.ops.aten
-USE_GELU = 7  # among the arguments of the fused encoder layer
+# The position of the argument `use_gelu` of the fused encoder layer.
+USE_GELU = 7
 
 
 class PassObserver(OpChecker):
-    """Also notes what the end-to-end comparison must know of the ops that ran."""
+    """An op checker that also notes the dtypes, the devices and the fast paths that a pass used."""
 
     def __init__(
         self, holds: Callable[[torch.device], bool], arithmetic: Arithmetic, every: bool, excuses: Excuses
     ) -> None:
         super().__init__(holds, arithmetic, every, excuses)
-        self.left_out: dict[str, str] = {}  # what was not checked besides ops, and why
-        self._forward: tuple[str, Work] | None = None  # while the model's forward runs: the device's type, and its work
+        self.left_out: dict[str, str] = {}  # what was not checked, other than ops, and why
         self.dtypes: set[torch.dtype] = set()
         self.devices: set[torch.device] = set()
-        self.padding: list[Tensor] = []
-        self.fused_gelu = False
-        self.same_bits: bool | None = None  # whether the watched pass gave the outputs of the plain one
+        self.padding: list[Tensor] = []  # the masks by which torch dropped padded positions
+        self.fused_gelu = False  # a fused encoder layer ran on an accelerator, where its GELU is the tanh approximation
+        self.same_bits: bool | None = None  # whether the observed pass gave the outputs of the plain one
+        self.device_use = DeviceUse()
+        self._forward_on: str | None = None  # the type of the device, while the model's forward call runs
 
     @classmethod
     def of(
         cls, backend: Backend, options: PassOptions, ops: str = "none", given: Tolerance | None = None
     ) -> "PassObserver":
-        """`ops` is `distinct`, `all` or `none`. An op may be as far off as a tolerance that the suite has `given`."""
-        kind = None if ops == "none" else backend.device.type
+        """Returns an observer that checks the `distinct` calls, `all` of them or `none`.
+
+        If the suite has `given` a tolerance of its own, an op is excused for being as far off as that.
+        """
+        device_type = None if ops == "none" else backend.device.type
         bound = given.get("rtol", 0) if isinstance(given, dict) else given or 0
-        excuses = (
-            [Excuse(WhyNot(Cause.TOLERANCE), up_to=ErrorSize(0, bound, bound))] if 0 < bound < USELESS_LIMIT else []
-        )
-        return cls(lambda device: device.type == kind, arithmetic_of(backend, options), ops == "all", lambda _: excuses)
+        excuses = []
+        if 0 < bound < USELESS_LIMIT:
+            excuses.append(Excuse(WhyNot(Cause.TOLERANCE), up_to=ErrorSize(0, bound, bound)))
+        arithmetic = arithmetic_of(backend, options)
+        return cls(lambda device: device.type == device_type, arithmetic, ops == "all", lambda mismatch: excuses)
 
     @property
     def unchecked(self) -> dict[str, str]:
         return super().unchecked | self.left_out
-
-    @contextmanager
-    def noting_work(self, device_type: str, work: Work) -> Iterator[None]:
-        self._forward = device_type, work
-        try:
-            yield
-        finally:
-            self._forward = None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(op, types, args, kwargs)
@@ -77,8 +77,8 @@ class PassObserver(OpChecker):
         if isinstance(first, Tensor):
             self.dtypes.add(first.dtype)
             self.devices.add(first.device)
-        if self._forward and not self._forward[1].computed and not is_trusted():
-            _note_work(*self._forward, op, args, result)
+        if self._forward_on and not self.device_use.computed and not is_trusted():
+            self._note_device_use(op, args, result)
         if op is ATEN._nested_tensor_from_mask.default:
             with trusted():
                 self.padding.append(args[1].cpu().bool())
@@ -86,80 +86,121 @@ class PassObserver(OpChecker):
             self.fused_gelu |= bool(args[USE_GELU]) and not args[0].is_cpu
         return result
 
+    @contextmanager
+    def during_forward(self, device_type: str) -> Iterator[None]:
+        """Within this context, `device_use` notes what the ops ask of this type of device."""
+        self.device_use = DeviceUse()
+        self._forward_on = device_type
+        try:
+            yield
+        finally:
+            self._forward_on = None
+
     def report(self, ctx: Context, model: Model) -> str:
-        """Report what the op checker found. Returns the text of the failure, which is empty if no op was wrong."""
+        """Reports what the op checker found. Returns the message of the failure, which is empty if no op was wrong."""
         ctx.report(same_bits=self.same_bits)
         return report_ops(ctx, model.name, self)
 
     def noted_in(self, result: Pass) -> Pass:
+        """Returns the pass with the dtypes, the padding and the arithmetic that were observed."""
         arithmetic = replace(result.arithmetic, tanh_gelu=self.fused_gelu)
         return replace(result, dtypes=frozenset(self.dtypes), padding=tuple(self.padding), arithmetic=arithmetic)
 
-
-def _note_work(device_type: str, work: Work, op: Any, args: Any, result: Any) -> None:
-    given, made = ({tensor.device.type for tensor in tensors_in(tensors)} for tensors in (args, result))
-    if device_type not in given | made:
-        return
-    traits = traits_of(op) if hasattr(op, "overloadpacket") else None  # a higher-order op, such as `cond`, has none
-    work.computed = not traits or (traits.role not in (Role.NOTHING, Role.RANDOM) and traits.name not in COPYING)
-    work.downloaded |= device_type != "cpu" and made == {"cpu"}
+    def _note_device_use(self, op: Any, args: Any, result: Any) -> None:
+        read_on = {tensor.device.type for tensor in tensors_in(args)}
+        written_on = {tensor.device.type for tensor in tensors_in(result)}
+        if self._forward_on not in read_on | written_on:
+            return
+        if hasattr(op, "overloadpacket"):
+            traits = traits_of(op)
+            self.device_use.computed = traits.role not in (Role.NOTHING, Role.RANDOM) and traits.name not in COPYING
+        else:  # a higher-order op, such as `cond`
+            self.device_use.computed = True
+        self.device_use.downloaded |= self._forward_on != "cpu" and written_on == {"cpu"}
 
 
 def run_observed(backend: Backend, model: Model, options: PassOptions, observer: PassObserver | None = None) -> Pass:
-    """The plain pass, with what the watched one saw. It has its decisions if it has gradients, or surely none."""
+    """Runs the plain pass and the observed one. Returns the plain pass, with what the observer noted.
+
+    A pass with gradients always has its discrete decisions. One without has them only if it is known to take none.
+    """
     observer = observer or PassObserver.of(backend, options)
     keep_heap()
-    # Watching Python's calls turns torch's fused layers off, so a model that has them is asked in a pass of its own.
-    fused = any(isinstance(part, nn.MultiheadAttention) for part in model.held.modules())
-    # Without gradients they are seldom wanted, but a pass of a large model takes longer than noting them does.
-    together = not fused and (options.gradients or model.lender.lends)
+    # Recording decisions turns torch's fused layers off, so a model that has such layers needs a third pass for them.
+    has_fused_layers = any(isinstance(part, nn.MultiheadAttention) for part in model.held.modules())
+    is_large = model.lender.lends
+    # Without gradients, decisions are seldom wanted. But for a large model, recording them is cheaper than another
+    # pass.
+    records_decisions = not has_fused_layers and (options.gradients or is_large)
     decisions = options.decisions(is_scripted(model.held))
-    whole, forward = _recording(decisions) if together else (nullcontext, nullcontext)
+    record_pass, record_forward = _recorders(decisions) if records_decisions else (nullcontext, nullcontext)
 
     @contextmanager
-    def watching() -> Iterator[None]:
-        with observer, whole():
+    def around_pass() -> Iterator[None]:
+        with observer, record_pass():
             yield
-
-    work = Work()
 
     @contextmanager
-    def in_forward() -> Iterator[None]:
-        with observer.noting_work(backend.device.type, work), forward():
+    def around_forward() -> Iterator[None]:
+        with observer.during_forward(backend.device.type), record_forward():
             yield
 
-    def watch(scale: float) -> Pass:
+    def observe(scale: float) -> Pass:
         progress.stage("checking each op")
-        return run_pass(backend, model, options, scale, whole=watching, forward=in_forward, fetch_gradients=False)
+        return run_pass(
+            backend, model, options, scale, whole=around_pass, forward=around_forward, fetch_gradients=False
+        )
 
-    # A large model is watched before its gradients take up room, unless the plain pass must find a loss scale.
-    early = options.gradients and model.lender.lends and options.precision.dtype is not torch.float16
-    watched = watch(1.0) if early else None
+    # A large model is observed first, before the plain pass's gradients take up memory. In fp16 it cannot be, since the
+    # plain pass has to find the loss scale.
+    observed = None
+    if options.gradients and is_large and options.precision.dtype is not torch.float16:
+        observed = observe(1.0)
     progress.stage(f"running on {backend.name}")
     plain = run_with_loss_scale(backend, model, options)
-    watched = watched or watch(plain.loss_scale)
-    observer.same_bits = same_outputs(plain, watched)
-    plain = replace(observer.noted_in(plain), repeats=observer.same_bits, work=work)
-    if together and (options.gradients or not decisions):
+    observed = observed or observe(plain.loss_scale)
+
+    observer.same_bits = same_outputs(plain, observed)
+    plain = replace(observer.noted_in(plain), repeats=observer.same_bits, device_use=observer.device_use)
+    if records_decisions and (options.gradients or not decisions):
         return replace(plain, decisions=decisions.fetched())
     return with_decisions(backend, model, options, plain) if options.gradients else plain
 
 
 def with_decisions(backend: Backend, model: Model, options: PassOptions, result: Pass) -> Pass:
-    """Ask the target for its decisions. The indices that it returns are then those that go with them."""
+    """Runs the model again to record its discrete decisions, and returns `result` with them.
+
+    If that run gives other outputs, its integer outputs are taken too, as they are the ones that fit its decisions.
+    """
     decisions = options.decisions(is_scripted(model.held))
-    (whole, forward), scale = _recording(decisions), result.loss_scale * decisions.of_ops
-    asked = run_pass(backend, model, options, scale, whole=whole, forward=forward, fetch_gradients=False)
-    discrete = result.discrete if result.discrete is None or same_outputs(result, asked) else asked.discrete
+    record_pass, record_forward = _recorders(decisions)
+    scale = result.loss_scale if decisions.of_ops else 0  # only ATen ops take decisions in the backward call
+    again = run_pass(backend, model, options, scale, whole=record_pass, forward=record_forward, fetch_gradients=False)
+    discrete = result.discrete if result.discrete is None or same_outputs(result, again) else again.discrete
     return replace(result, decisions=decisions.fetched(), discrete=discrete)
 
 
-def _recording(decisions: Decisions) -> tuple[ContextFactory, ContextFactory]:
-    """What to enter around the whole pass, and around its forward part."""
+def judge_with_decisions(
+    backend: Backend, model: Model, options: PassOptions, actual: Pass, limits: Limits, other: Pass | None = None
+) -> Comparison:
+    """Like `judge_pass`, but first records the target's discrete decisions if they could explain a mismatch."""
+    if actual.decisions is not None:
+        return judge_pass(model, options, actual, limits, other)
+    comparison = judge_pass(model, options, actual, replace(limits, margin=0), other)
+    if comparison.ok and not limits.in_advance:
+        return comparison
+    if not comparison.ok:
+        actual = with_decisions(backend, model, options, actual)
+    return judge_pass(model, options, actual, limits, other)
+
+
+def _recorders(decisions: Decisions) -> tuple[ContextFactory, ContextFactory]:
+    """Returns two contexts that record decisions: one for the whole pass, and one for its forward call."""
     if decisions.of_ops:
         return partial(Ops, decisions.record), nullcontext
     return nullcontext, partial(Calls, decisions.record)
 
 
 def same_outputs(first: Pass, second: Pass) -> bool:
+    """Returns whether two passes have the same float outputs, bit for bit."""
     return same_tensors(first.outputs, second.outputs, same_bits)

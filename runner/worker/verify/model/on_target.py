@@ -1,7 +1,7 @@
 """Runs one pass of a model on the target, and brings its outputs, buffers and gradients back to the CPU."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -32,21 +32,27 @@ from runner.worker.verify.float64 import (
     trim_heap,
 )
 
-LOSS_SCALES = (2.0**10, 2.0**5, 1.0, 2.0**-5, 2.0**-10)  # for fp16: lowered while gradients overflow
+# In fp16, these loss scales are tried in turn until no gradient overflows.
+LOSS_SCALES = (2.0**10, 2.0**5, 1.0, 2.0**-5, 2.0**-10)
 
 
 def run_with_loss_scale(backend: Backend, model: Model, options: PassOptions) -> Pass:
-    """As the model's user would run it, with nothing watching. fp16 gets the highest loss scale that it can bear."""
-    for scale in LOSS_SCALES if options.gradients and options.precision.dtype is torch.float16 else (1.0,):
+    """Runs the model as its user would, with nothing observing it. fp16 gets the highest loss scale that it can bear.
+
+    A real overflow is still there at twice the scale. A NaN that is gone by then was a fault of the device.
+    """
+    is_fp16 = options.precision.dtype is torch.float16
+    for scale in LOSS_SCALES if options.gradients and is_fp16 else (1.0,):
         result = run_pass(backend, model, options, scale)
-        if options.precision.dtype is not torch.float16 or not _overflowed(result):
+        if not is_fp16 or not _gradients_overflowed(result):
             break
-        if not _overflowed(run_pass(backend, model, options, 2 * scale)):
+        if not _gradients_overflowed(run_pass(backend, model, options, 2 * scale)):
             raise Failure(unrepeated_nan(backend, scale), blame=Blame.TRANSIENT)
     return result
 
 
 def unrepeated_nan(backend: Backend, scale: float) -> str:
+    """Returns the message for a gradient that is not finite at this loss scale, but is at twice the scale."""
     return (
         f"a gradient on {backend.device} was NaN or infinite at a loss scale of {scale:g}, and the same work at twice "
         "that scale is finite, so it was no overflow: the result does not repeat"
@@ -65,62 +71,54 @@ def run_pass(
     fetch_gradients: bool = True,
     placed: nn.Module | None = None,
 ) -> Pass:
-    """`whole` is entered around forward and backward, and `forward` around that alone. `wrap` gives what to call.
+    """Runs one pass of a copy of the model on the target.
 
-    `placed` is a copy from `on_device` to go on with, where one module is to be called several times.
+    Args:
+        scale: The loss scale. With 0 there is no backward call.
+        whole: A context to enter around the forward and the backward call.
+        forward: A context to enter around the forward call alone.
+        wrap: Is given the copy, and returns what to call in its place, such as a compiled function.
+        fetch_gradients: Whether the result has the gradients. Otherwise they are computed and dropped.
+        placed: A copy from `on_device` to use again, where one module is to be called several times.
     """
     with on_device(backend, model, options, placed) as (module, inputs), torch.set_grad_enabled(options.gradients):
         leaves, inputs = trainable(module, inputs, options)
-        before = buffers_of(module)
+        buffers_before = buffers_of(module)
 
         @contextmanager
-        def around() -> Iterator[None]:
+        def around_forward() -> Iterator[None]:
             with autocast_for(backend, options), forward():
                 yield
 
-        with whole(), _dropping_gradients(leaves if options.gradients and not fetch_gradients else {}):
-            outputs, discrete = forward_and_backward(model, wrap(module), inputs, scale * options.gradients, around)
+        unwanted = leaves if options.gradients and not fetch_gradients else {}
+        with whole(), _freeing_large_gradients(unwanted):
+            backward_scale = scale if options.gradients else 0
+            outputs, discrete = forward_and_backward(model, wrap(module), inputs, backward_scale, around_forward)
         outputs = copied_to_host(backend, outputs, model.spread)
         gradients = {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None and fetch_gradients}
         gradients = copied_to_host(backend, gradients, model.spread)
         with trusted():
-            return Pass(  # an output may be a tensor that the model keeps, and will write to again
+            if scale != 1:
+                gradients = {name: _unscaled(gradient, scale) for name, gradient in gradients.items()}
+            # The outputs are cloned, since the model may keep one of them and write to it again.
+            return Pass(
                 {name: tensor.clone() for name, tensor in outputs.items()},
-                {name: _unscaled(g, scale) for name, g in gradients.items()} if scale != 1 else gradients,
+                gradients,
                 {name: tensor.to("cpu", copy=True) for name, tensor in discrete.items()},
-                changed_buffers(module, before),
+                changed_buffers(module, buffers_before),
                 loss_scale=scale,
                 arithmetic=arithmetic_of(backend, options),
             )
-
-
-def _dropping_gradients(leaves: dict[str, Tensor]) -> ExitStack:
-    """Each large gradient is freed as soon as it is complete."""
-
-    def drop(leaf: Tensor) -> None:
-        leaf.grad = None
-        trim_heap(backward=True)
-
-    stack = ExitStack()
-    for leaf in filter(is_large, leaves.values()):
-        stack.callback(leaf.register_post_accumulate_grad_hook(drop).remove)
-    return stack
-
-
-def _unscaled(gradient: Tensor, scale: float) -> Tensor:
-    if is_large(gradient):  # in float32 they would take twice the room
-        return Deferred(gradient.shape, lambda index: gradient[index].double() / scale)
-    return gradient.float().div_(scale)
 
 
 @contextmanager
 def on_device(
     backend: Backend, model: Model, options: PassOptions, placed: nn.Module | None = None
 ) -> Iterator[tuple[nn.Module, Arguments]]:
-    """A copy of the model and its inputs on the device, under the settings that the precision means."""
+    """Gives a copy of the model and its inputs on the device, with torch's settings as the precision needs them."""
 
-    @trusted()  # on the host, and no op of the model
-    def stored(tensor: Tensor) -> Tensor:
+    @trusted()  # this cast happens on the host, and is no op of the model
+    def in_storage_dtype(tensor: Tensor) -> Tensor:
         return tensor.to(options.storage) if tensor.dtype is torch.float32 else tensor
 
     with (
@@ -130,26 +128,28 @@ def on_device(
     ):
         try:
             module = model.borrowed(backend, options.storage) if placed is None else placed
-            yield module, model.inputs().map(stored).to(backend.device)
+            yield module, model.inputs().map(in_storage_dtype).to(backend.device)
         finally:
             if backend.device.type == "cpu":
                 model.lender.take_back()
 
 
 def arithmetic_of(backend: Backend, options: PassOptions) -> Arithmetic:
+    """Returns how the device rounds in such a pass, including the bits that its matrix products drop."""
     precision = options.precision
     bits = precision.bits if precision.name == "tf32" else backend.product_bits(precision.name)
     return replace(backend.arithmetic(), products=2.0 ** (1 - bits)) if bits else backend.arithmetic()
 
 
 def require_autocast(backend: Backend, options: PassOptions) -> None:
+    """Skips the case if it asks for an autocast that this torch does not have on the device."""
     if options.autocast and (why := backend.why_no_autocast(options.precision.dtype)):
         lacking = f"torch {torch.__version__} has no {options.precision.name} autocast on {backend.device}"
         raise Skip(f"not applicable: {lacking}: {why}", applicable=False)
 
 
 def require_supported(backend: Backend, model: Model, options: PassOptions) -> None:
-    """What a kind of model rules out, on any machine."""
+    """Ends the case if a quantised or exported model cannot run on this device or in this dtype, on any machine."""
     if model.builtin:
         return
     if has_packed_weights(model.held) and (backend.device.type != "cpu" or options.precision.name != "fp32"):
@@ -169,23 +169,45 @@ def require_supported(backend: Backend, model: Model, options: PassOptions) -> N
         )
 
 
-def autocast_for(backend: Backend, options: PassOptions) -> ExitStack:
-    stack = ExitStack()
-    if options.autocast:
-        stack.enter_context(torch.autocast(backend.device.type, options.precision.dtype))
-    return stack
+def autocast_for(backend: Backend, options: PassOptions) -> AbstractContextManager[object]:
+    """Returns the autocast context of such a pass, which does nothing if the pass uses no autocast."""
+    return torch.autocast(backend.device.type, options.precision.dtype) if options.autocast else nullcontext()
 
 
 def copied_to_host(backend: Backend, tensors: dict[str, Tensor], spread: bool = False) -> dict[str, Tensor]:
+    """Waits for the device, and returns the tensors on the CPU. It fails if one of them was not on the device.
+
+    A model that is `spread` over several devices may have its results on any of them.
+    """
     backend.synchronize()
-    holds = (lambda tensor: tensor.device.type == backend.device.type) if spread else backend.holds
-    if stray := next((name for name, tensor in tensors.items() if not holds(tensor)), None):
-        raise Failure(f"{stray} is on {tensors[stray].device}, not on {backend.device}")
+    for name, tensor in tensors.items():
+        is_on_target = tensor.device.type == backend.device.type if spread else backend.holds(tensor)
+        if not is_on_target:
+            raise Failure(f"{name} is on {tensor.device}, not on {backend.device}")
     return {name: tensor.detach().cpu() for name, tensor in tensors.items()}
 
 
+def _freeing_large_gradients(leaves: dict[str, Tensor]) -> ExitStack:
+    """Within this context, the gradient of each large leaf is freed as soon as autograd has written it."""
+
+    def free(leaf: Tensor) -> None:
+        leaf.grad = None
+        trim_heap(backward=True)
+
+    stack = ExitStack()
+    for leaf in filter(is_large, leaves.values()):
+        stack.callback(leaf.register_post_accumulate_grad_hook(free).remove)
+    return stack
+
+
+def _unscaled(gradient: Tensor, scale: float) -> Tensor:
+    if is_large(gradient):  # a float32 copy would take twice the memory
+        return Deferred(gradient.shape, lambda index: gradient[index].double() / scale)
+    return gradient.float().div_(scale)
+
+
 @trusted()
-def _overflowed(result: Pass) -> bool:
-    """Whether a lower loss scale could help. It cannot where the outputs are NaN already."""
+def _gradients_overflowed(result: Pass) -> bool:
+    """Returns whether a lower loss scale could help. It cannot if the outputs are NaN already."""
     finite = all(gradient.to_dense().isfinite().all() for gradient in result.gradients.values())
     return not finite and not any(output.isnan().any() for output in result.outputs.values())

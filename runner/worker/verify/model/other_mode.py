@@ -1,4 +1,4 @@
-"""A model's forward pass with autograd the other way, in which torch and the model may take other paths."""
+"""Runs a model's forward call in the other grad mode, since torch and the model may then take other code paths."""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -17,53 +17,61 @@ from runner.worker.verify.model.on_target import run_pass
 from runner.worker.verify.whole_pass import other_grad_mode
 
 MAX_REASON = 160
+# These are the errors with which a model or autograd may refuse a grad mode.
 REFUSALS = (RuntimeError, ValueError, TypeError, AssertionError, AttributeError)
 
 
-def in_other_mode(
+def run_in_other_grad_mode(
     ctx: Context, model: Model, options: PassOptions, actual: Pass, observer: PassObserver
 ) -> Pass | None:
-    """None if it gives the very same bits, or if the model cannot run that way. An error of the device is raised."""
-    if actual.discrete is None:
+    """Returns the pass with grad off if the case has it on, and the other way round.
+
+    Returns None if that gives the same bits as `actual`, or if the model cannot run in that mode. An error of the
+    device is raised.
+    """
+    if actual.discrete is None:  # `actual` is not a plain call of the model
         return None
-    flipped, noting = replace(options, gradients=not options.gradients), PassObserver.of(ctx.backend, options)
-    nests = any(isinstance(part, torch.nn.TransformerEncoder) for part in model.held.modules())
+    flipped = replace(options, gradients=not options.gradients)
+    # Only `nn.TransformerEncoder` drops padded positions, which an observer must then note.
+    padding_observer = PassObserver.of(ctx.backend, options)
+    may_drop_padding = any(isinstance(part, torch.nn.TransformerEncoder) for part in model.held.modules())
+    around_pass = padding_observer if may_drop_padding else nullcontext()
     try:
-        other = run_pass(
-            ctx.backend, model, flipped, 0, whole=lambda: noting if nests else nullcontext(), fetch_gradients=False
-        )
+        other = run_pass(ctx.backend, model, flipped, 0, whole=lambda: around_pass, fetch_gradients=False)
     except REFUSALS as error:
-        if not _is_the_models(ctx, model, flipped, error):
-            raise RuntimeError(f"model {model.name!r} raises {other_grad_mode(options)}: {error}") from error
-        observer.left_out[f"the model {other_grad_mode(options)}"] = f"it raises: {error}".partition("\n")[0][
-            :MAX_REASON
-        ]
+        mode = other_grad_mode(options)
+        if not _would_raise_on_a_healthy_device(ctx, model, flipped, error):
+            raise RuntimeError(f"model {model.name!r} raises {mode}: {error}") from error
+        observer.left_out[f"the model {mode}"] = f"it raises: {error}".partition("\n")[0][:MAX_REASON]
         ctx.report(unchecked_ops=observer.unchecked)
         return None
-    return None if same_outputs(actual, other) else replace(noting.noted_in(other), discrete=None)
+    if same_outputs(actual, other):
+        return None
+    return replace(padding_observer.noted_in(other), discrete=None)
 
 
-def _is_the_models(ctx: Context, model: Model, options: PassOptions, error: Exception) -> bool:
-    """Whether a healthy device raises this too: the model is not made for this mode, or needs what the device lacks."""
+def _would_raise_on_a_healthy_device(ctx: Context, model: Model, options: PassOptions, error: Exception) -> bool:
+    """That is so if the model is not made for this grad mode, or needs something that the device does not have."""
     if is_out_of_memory(error) or is_refusal(error, bool(ctx.backend.native(options.precision.name))):
         return True
     if is_the_runtimes(error):
         return False
-    in_a_kernel = []
+    raised_in_a_kernel = False
 
-    def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal raised_in_a_kernel
         try:
             return op(*args, **kwargs)
         except Exception:
-            in_a_kernel.append(op)
+            raised_in_a_kernel = True
             raise
 
     try:
-        run_pass(ctx.backend, model, options, 0, forward=lambda: Ops(run), fetch_gradients=False)
+        run_pass(ctx.backend, model, options, 0, forward=lambda: Ops(run_op), fetch_gradients=False)
         return False  # the error does not repeat
     except REFUSALS:
-        # Autograd refuses a kernel that has no backward, which the reference may have replaced with one that does.
-        if options.gradients and not in_a_kernel and not ctx.backend.compiles_each_shape:
+        # Autograd refuses an op that has no backward. The CPU cannot confirm that, as it may pick another op.
+        if options.gradients and not raised_in_a_kernel and not ctx.backend.compiles_each_shape:
             return True
     try:
         in_float64(model, options)

@@ -1,46 +1,53 @@
-"""The verdict on a model, from its witnesses: each op on its own inputs, the whole pass, and finite differences."""
+"""Verifies a model on the target. This is the path of a `forward`, `backward` or `autocast` case.
+
+1. `run_model` runs the model on the target twice: plainly, and under the op checker, which compares each op with
+   float64 on that op's own inputs.
+2. `verify_pass` fails the case if an op was wrong. Otherwise it compares the plain pass with the whole model in
+   float64, and its gradients with finite differences.
+3. A mismatch is explained by the first layer that diverges, and by whose fault it is. A match that proves too little
+   skips the case as inconclusive.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from runner.core.contract import CannotCheck, Context, Failure, Skip, Values
-from runner.core.reasons.blame import Blame
 from runner.core.reasons.trouble import Trouble
 from runner.core.trusted import trusted
-from runner.worker.backends import Backend
 from runner.worker.models.graphs import is_scripted
 from runner.worker.models.model import Model
-from runner.worker.models.quantised import has_packed_weights, is_quantised
 from runner.worker.verify.compare import Comparison, Tolerance, measure, size_of
 from runner.worker.verify.float64 import Pass, PassOptions, gradient_check
-from runner.worker.verify.model.blame import blame_pass
 from runner.worker.verify.model.inconclusive import (
+    has_quantised_weights,
     measure_to_report,
     skip_if_digits_are_lost,
     skip_if_trivial,
     why_ops_are_inconclusive,
     why_pass_is_inconclusive,
 )
-from runner.worker.verify.model.layers import Location, check_layers, describe_wrong_layer, locate
-from runner.worker.verify.model.observer import PassObserver, run_observed, with_decisions
+from runner.worker.verify.model.layers import require_right_layers
+from runner.worker.verify.model.mismatch import explain_mismatch
+from runner.worker.verify.model.observer import PassObserver, judge_with_decisions, run_observed
 from runner.worker.verify.model.on_target import require_autocast, require_supported
-from runner.worker.verify.model.other_mode import in_other_mode
-from runner.worker.verify.whole_pass import Limits, judge_pass, other_grad_mode
+from runner.worker.verify.model.other_mode import run_in_other_grad_mode
+from runner.worker.verify.whole_pass import Limits, judge_pass
 
-MAX_NAMED = 5
-BLIND = 0.5  # a tolerance this wide is more likely a slip than meant
+# The value `too_loose` names at most this many tensors.
+MAX_TOO_LOOSE = 20
 
 
 @dataclass(frozen=True)
 class CheckOptions:
-    """The options that the model checks have in common."""
+    """The options that the model checks have in common, as a suite gives them."""
 
-    ops: str | None = None  # `distinct`, `all` or `none`; None leaves it to the device
-    layers: str = "failed"
-    surrogate: tuple[str, ...] = ()
+    ops: str | None = None  # `distinct`, `all` or `none`; None leaves the choice to the device
+    layers: str = "failed"  # `all` checks each layer even if the whole pass is right
+    surrogate: tuple[str, ...] = ()  # the autograd Functions whose backward is meant not to be their derivative
 
     def observer(self, ctx: Context, options: PassOptions) -> PassObserver:
-        # Reading each op's result back makes a lazy device compile each op on its own.
+        """Returns the op checker that these options ask for."""
+        # By default no op is checked on a lazy device, since reading each result back makes it compile each op alone.
         ops = self.ops or ("none" if ctx.backend.compiles_each_shape else "distinct")
         return PassObserver.of(ctx.backend, options, ops, ctx.tolerance(options.precision.name))
 
@@ -48,13 +55,15 @@ class CheckOptions:
 def run_model(
     ctx: Context, model: Model, options: PassOptions, check_options: CheckOptions
 ) -> tuple[Pass, PassObserver]:
+    """Runs the model on the target. Returns the plain pass, and the op checker with what it found."""
     if options.precision.name == "tf32":
         ctx.backend.require_tf32()
     require_autocast(ctx.backend, options)
     require_supported(ctx.backend, model, options)
     if options.gradients and not any(parameter.requires_grad for parameter in model.held.parameters()):
-        why = " (it is frozen or quantised)" * _is_for_inference(model)
+        why = " (it is frozen or quantised)" if is_scripted(model.held) or has_quantised_weights(model) else ""
         raise ValueError(f"model {model.name!r} has no trainable parameter{why}, so there is no gradient to check")
+
     observer = check_options.observer(ctx, options)
     actual = run_observed(ctx.backend, model, options, observer)
     if model.spread:
@@ -64,127 +73,87 @@ def run_model(
     return actual, observer
 
 
-def _is_for_inference(model: Model) -> bool:
-    return is_scripted(model.held) or has_packed_weights(model.held) or any(map(is_quantised, model.held.parameters()))
-
-
-def judge_with_decisions(
-    backend: Backend, model: Model, options: PassOptions, actual: Pass, limits: Limits, other: Pass | None = None
-) -> Comparison:
-    """As `judge_pass`, asking the target for its discrete decisions if they could be what differs."""
-    comparison = judge_pass(
-        model, options, actual, replace(limits, margin=limits.margin * (actual.decisions is not None)), other
-    )
-    if actual.decisions is not None or (comparison.ok and not limits.in_advance):
-        return comparison
-    return judge_pass(
-        model, options, actual if comparison.ok else with_decisions(backend, model, options, actual), limits, other
-    )
-
-
 def verify_pass(
     ctx: Context, model: Model, options: PassOptions, actual: Pass, observer: PassObserver, check_options: CheckOptions
 ) -> Values:
-    """Return `error` and `limit`, fail, or skip the case as inconclusive."""
-    backend, given = ctx.backend, ctx.tolerance(options.precision.name)
+    """Judges what `run_model` returned. Returns the values `error` and `limit`, or raises Failure or Skip."""
+    given = ctx.tolerance(options.precision.name)
     limits = Limits.for_model(model, options, given)
-    if faults := observer.report(ctx, model):
-        with suppress(CannotCheck):  # a wrong op needs no second witness
-            comparison = judge_pass(model, options, actual, replace(limits, margin=0))
-            ctx.report(error=comparison.error, limit=comparison.limit)
-            faults = "\n".join([*map(str, comparison.mismatches[:1]), faults])
-        raise Failure(faults)
+    _require_right_ops(ctx, model, options, actual, observer, limits)
 
-    # With no op checked this is the only witness, so its limits are settled before its errors are looked at.
+    # If no op was checked, the whole pass is the only evidence, so its limits are settled before its errors are seen.
     limits = replace(limits, in_advance=not observer.compared and options.precision.name != "fp32")
-    other = in_other_mode(ctx, model, options, actual, observer)
-    comparison = judge_with_decisions(backend, model, options, actual, limits, other)
-    if (
-        not comparison.mismatches
-        and why_pass_is_inconclusive(comparison, actual)
-        and check_options.ops is None
-        and not observer.compared
-    ):
-        check_options = replace(check_options, ops="distinct")  # slow on this device, but nothing else can tell
-        return verify_pass(ctx, model, options, *run_model(ctx, model, options, check_options), check_options)
-    closest = measure_to_report(comparison, actual)
-    closest = closest if closest.elements or closest.defect or not observer.compared else observer.closest
-    values = {"error": closest.error, "limit": closest.limit}
-    ctx.report(**values, too_loose=[m.name for m in comparison.measures if m.inconclusive][: 4 * MAX_NAMED])
-    if given is not None and (name := _unguarded(actual, given)):
-        ctx.warn(f"`tolerance` is so wide that {name} would pass at half its size; is a minus sign missing?")
+    other = run_in_other_grad_mode(ctx, model, options, actual, observer)
+    comparison = judge_with_decisions(ctx.backend, model, options, actual, limits, other)
+    doubt = why_pass_is_inconclusive(comparison, actual)
+    if doubt and not comparison.mismatches and check_options.ops is None and not observer.compared:
+        # Checking the ops is slow on this device, but nothing else can give a verdict.
+        with_ops = replace(check_options, ops="distinct")
+        return verify_pass(ctx, model, options, *run_model(ctx, model, options, with_ops), with_ops)
+
+    values = report_error(ctx, comparison, actual, observer)
+    if given is not None:
+        _warn_of_a_wide_tolerance(ctx, actual, given)
     if comparison.mismatches:
-        location = _located(ctx, model, options, actual, comparison, other)
-        whose = _blamed(ctx, model, options, location, observer, other)
-        raise Failure("\n".join(filter(None, [str(comparison), location.text, whose])))
+        raise Failure(explain_mismatch(ctx, model, options, actual, observer, comparison, other))
     if options.gradients:
         _require_true_gradients(ctx, model, observer, check_options)
     if check_options.layers == "all":
-        _require_layers(ctx, model, options)
+        require_right_layers(ctx, model, options)
+
     skip_if_digits_are_lost(model, options, actual, comparison)
-    if (doubt := why_pass_is_inconclusive(comparison, actual)) and (gap := why_ops_are_inconclusive(observer)):
+    if doubt and (gap := why_ops_are_inconclusive(observer)):
         raise Skip(f"inconclusive: {doubt}, and {gap}")
-    skip_if_trivial(backend, model, options, actual)
+    skip_if_trivial(ctx.backend, model, options, actual)
     return values
 
 
-def _blamed(
-    ctx: Context, model: Model, options: PassOptions, location: Location, observer: PassObserver, other: Pass | None
-) -> str:
-    """Report whose fault a wrong pass is, by the default limits: a suite's own may be too tight for any machine."""
-    limits = Limits.for_model(model, options, None)
-
-    def right(result: Pass) -> bool:
-        return judge_with_decisions(ctx.backend, model, options, observer.noted_in(result), limits, other).ok
-
-    if location.overflows:
-        ctx.report(blame=Blame.MODEL.value)
-    elif ctx.tolerance(options.precision.name) is None or location.diverges:
-        if verdict := blame_pass(ctx.backend, model, options, right):
-            ctx.report(blame=verdict.blame.value)
-            return str(verdict)
-        if location.diverges and not observer.compared:
-            ctx.report(blame=Blame.KERNEL.value)
-    return ""
+def report_error(ctx: Context, comparison: Comparison, actual: Pass, observer: PassObserver) -> Values:
+    """Reports the case's `error`, `limit` and `too_loose`, and returns the first two."""
+    closest = measure_to_report(comparison, actual)
+    if not closest.elements and not closest.defect and observer.compared:  # only the ops were conclusive
+        closest = observer.closest
+    values = {"error": closest.error, "limit": closest.limit}
+    too_loose = [measure.name for measure in comparison.measures if measure.inconclusive]
+    ctx.report(**values, too_loose=too_loose[:MAX_TOO_LOOSE])
+    return values
 
 
-def _located(
-    ctx: Context, model: Model, options: PassOptions, actual: Pass, comparison: Comparison, other: Pass | None
-) -> Location:
-    wrong = {m.name for m in comparison.mismatches}
-    if other and any((name in wrong) != (f"{name} {other_grad_mode(options)}" in wrong) for name in actual.outputs):
-        nested = "; without grad, TransformerEncoder drops the padded positions" * bool(actual.padding or other.padding)
-        return Location(f"the outputs depend on whether grad is enabled{nested}")
-    checked, where = locate(ctx.backend, model, options)
-    ctx.report(layers=[layer.values() for layer in checked])
-    return where
+def _require_right_ops(
+    ctx: Context, model: Model, options: PassOptions, actual: Pass, observer: PassObserver, limits: Limits
+) -> None:
+    """Fails if the op checker found a wrong op. The message also says how far that has moved the results."""
+    message = observer.report(ctx, model)
+    if not message:
+        return
+    with suppress(CannotCheck):  # a wrong op fails the case even if the whole model has no reference
+        comparison = judge_pass(model, options, actual, replace(limits, margin=0))
+        ctx.report(error=comparison.error, limit=comparison.limit)
+        if comparison.mismatches:
+            message = f"{comparison.mismatches[0]}\n{message}"
+    raise Failure(message)
 
 
 def _require_true_gradients(ctx: Context, model: Model, observer: PassObserver, check_options: CheckOptions) -> None:
+    """Fails if one of torch's backward formulas disagrees with finite differences, and warns of the model's own."""
     check = gradient_check(model)
     ctx.report(finite_differences=check.compared, unchecked_ops=observer.unchecked | check.unchecked)
-    for name, error in check.own.items():
+    for name, error in check.wrong_in_model.items():
         if name not in check_options.surrogate:
             ctx.warn(
                 f"the backward of the autograd Function {name} is not the derivative of its forward: it is {error:.1e} "
                 f"off finite differences; if that is meant, add `surrogate: [{name}]`"
             )
-    if wrong := [f"{name}: relative error {error:.1e}" for name, error in check.wrong.items()]:
-        lines = ["a gradient differs from finite differences, even in float64 on the CPU", *wrong]
+    if check.wrong:
+        lines = ["a gradient differs from finite differences, even in float64 on the CPU"]
+        lines += [f"{name}: relative error {error:.1e}" for name, error in check.wrong.items()]
         raise Failure("\n".join(lines), trouble=Trouble.SETUP)
 
 
-def _require_layers(ctx: Context, model: Model, options: PassOptions) -> None:
-    unchecked: dict[str, str] = {}
-    checked = list(check_layers(ctx.backend, model, options, unchecked))
-    ctx.report(layers=[layer.values() for layer in checked], unchecked_layers=unchecked)
-    if not checked:
-        raise ValueError(f"no layer of model {model.name!r} can be checked on its own")
-    if wrong := next((layer for layer in checked if layer.comparison.mismatches), None):
-        raise Failure(describe_wrong_layer(ctx.backend, wrong, options).text)
-
-
 @trusted()
-def _unguarded(actual: Pass, tolerance: Tolerance) -> str | None:
-    outputs = ((name, output) for name, output in actual.outputs.items() if size_of(output).peak)
-    return next((name for name, output in outputs if measure(name, output * BLIND, output, tolerance).ok), None)
+def _warn_of_a_wide_tolerance(ctx: Context, actual: Pass, tolerance: Tolerance) -> None:
+    """A tolerance that would pass an output at half its size is more likely a typo than meant."""
+    for name, output in actual.outputs.items():
+        if size_of(output).peak and measure(name, output * 0.5, output, tolerance).ok:
+            ctx.warn(f"`tolerance` is so wide that {name} would pass at half its size; is a minus sign missing?")
+            return
