@@ -22,7 +22,7 @@ from runner.worker.pytorch.modes import Ops
 from runner.worker.verify.references.definitions import definition_of
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.worker.verify.defined import Compared, backward
+from tests.worker.verify.references.defined import Compared, backward
 
 
 def agreement(names: list[str]) -> int:

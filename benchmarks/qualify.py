@@ -1,8 +1,8 @@
-"""Qualify the device that is here, and print its row for the README's support table.
+"""Tests `runner` on this machine's device, and prints its row for the table of backends in docs/measurements.md.
 
     python benchmarks/qualify.py [--target cuda] [--minutes 10] [--keep FOLDER]
 
-Runs each ready suite that applies, `selftest` and the tests marked for the device, the most telling first. A step that
+Runs each ready suite that applies, `selftest` and the tests marked for the device, the most useful first. A step that
 the time does not allow is named as not finished, and the exit code is 0 only if every step passed.
 """
 

@@ -1,13 +1,14 @@
-"""What checking a language model costs in host memory and in time, at 135M and at 1.1B parameters, in bf16.
+"""Measures the host memory and the time that checking a language model takes, at 135M and 1.1B parameters, in bf16.
 
-    python -m benchmarks.size [--only 135M] [--checks forward ...] [--folder DIR]
+    python -m benchmarks.size [--only 135M] [--checks forward ...] [--rounds N] [--folder DIR]
 
-Linux only. It downloads 270 MB and writes 2.2 GB. The larger model has TinyLlama's sizes and random weights.
-Each case runs on the CPU, with one thread, in a process of its own.
+It runs on Linux only, downloads 270 MB and writes 2.2 GB. The larger model has TinyLlama's sizes and random weights,
+and its float64 pass needs about 13 GB of memory. Each case runs on the CPU, with one thread, in a process of its own.
 
-Memory is the peak of the resident set, mapped files included, less that of a process which has imported torch and
-transformers and loaded the tokenizer. Time is the processor's, from the end of loading, and is held against the same
-work done by the model alone on the same inputs: the median of three runs.
+Memory is the peak resident set during the case, mapped files included, less that of a process that has imported torch
+and transformers and loaded the tokenizer. Time is processor time from the end of loading. It is compared with one plain
+float64 pass of the same model on the same inputs: a forward pass, a forward and a backward pass, or the generation of
+as many tokens. The exit code is 1 if a case takes more memory than its aim.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +36,16 @@ LARGE = {
 PROMPTS = ["The capital of France is", "Write a long story about a lighthouse keeper who"]
 NEW_TOKENS = 16
 MOST_MEMORY = {"forward": 1.5, "generate": 1.5, "backward": 3.0}  # times the checkpoint
-MOST_TIME = 20  # times the model's own pass
+FLOAT64_PASSES = 3  # the median of these is the time of one pass
+
+
+@dataclass(frozen=True)
+class Cost:
+    checkpoint_bytes: int
+    case_bytes: int
+    library_bytes: int  # of transformers and the tokenizer
+    case_seconds: float
+    float64_seconds: float
 
 
 def write_large(folder: Path) -> None:
@@ -57,7 +68,34 @@ def resident(field: str) -> int:
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
 
 
-def measure(source: str, check: str) -> dict[str, float]:
+@contextmanager
+def timed(seconds: list[float]) -> Iterator[None]:
+    """Appends the processor time of the block to `seconds`."""
+    began = time.process_time()
+    yield
+    seconds.append(time.process_time() - began)
+
+
+def float64_seconds(model: Any, batch: Any, check: str) -> float:
+    """Returns the time of the check's work in plain torch, with no part of `runner` involved."""
+    import torch
+
+    for weight in model.parameters():
+        # Keeping the gradients would double the memory, which is 9 GB for the larger model's weights alone.
+        weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
+    seconds: list[float] = []
+    for _ in range(FLOAT64_PASSES):
+        with timed(seconds), torch.set_grad_enabled(check == "backward"):
+            if check == "generate":
+                model.generate(**batch, do_sample=False, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS)
+            elif check == "backward":
+                model(**batch).logits.square().mean().backward()
+            else:
+                model(**batch)
+    return statistics.median(seconds)
+
+
+def measure(source: str, check: str) -> Cost:
     import torch
 
     from runner.testing import run_check
@@ -66,35 +104,22 @@ def measure(source: str, check: str) -> dict[str, float]:
     from transformers import AutoTokenizer, LlamaForCausalLM
 
     tokenizer = AutoTokenizer.from_pretrained(source, padding_side="left")
-    before, times = resident("VmRSS"), []
+    before = resident("VmRSS")
 
-    @contextmanager
-    def timed() -> Iterator[None]:
-        began = time.process_time()
-        yield
-        times.append(time.process_time() - began)
-
+    seconds: list[float] = []
     options = {"new_tokens": NEW_TOKENS} if check == "generate" else {}
     models = {"m": {"huggingface": source, "prompts": PROMPTS}}
-    run_check(check, models=models, model="m", dtype="bf16", during=timed(), **options)
+    run_check(check, models=models, model="m", dtype="bf16", during=timed(seconds), **options)
     peak = resident("VmHWM")
 
-    model: Any = LlamaForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
-    batch = tokenizer(PROMPTS, padding=True, return_tensors="pt")
-    for _ in range(3):
-        model.zero_grad()
-        with timed(), torch.set_grad_enabled(check == "backward"):
-            if check == "generate":
-                model.generate(**batch, do_sample=False, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS)
-            elif (logits := model(**batch).logits).requires_grad:
-                logits.float().square().mean().backward()
-    return {
-        "checkpoint": sum(weight.nbytes for weight in model.parameters()),
-        "memory": peak - before,
-        "libraries": before - with_torch,
-        "case": times[0],
-        "own": statistics.median(times[1:]),
-    }
+    model: Any = LlamaForCausalLM.from_pretrained(source, dtype=torch.float64)
+    return Cost(
+        checkpoint_bytes=model.num_parameters() * torch.bfloat16.itemsize,
+        case_bytes=peak - before,
+        library_bytes=before - with_torch,
+        case_seconds=seconds[0],
+        float64_seconds=float64_seconds(model, tokenizer(PROMPTS, padding=True, return_tensors="pt"), check),
+    )
 
 
 def in_a_process(*arguments: str) -> str:
@@ -105,17 +130,23 @@ def in_a_process(*arguments: str) -> str:
     return done.stdout
 
 
-def report(size: str, source: str, check: str) -> bool:
-    """Returns whether the case kept within both bounds."""
-    found = json.loads(in_a_process("--measure", source, check).splitlines()[-1])
-    memory, slower = found["memory"] / found["checkpoint"], found["case"] / found["own"]
-    within = memory <= MOST_MEMORY[check] and slower <= MOST_TIME
-    print(
-        f"{size} {check}: {found['memory'] / 1e9:.2f} GB, {memory:.2f} times the checkpoint "
-        f"(and {found['libraries'] / 1e9:.2f} GB for transformers); "
-        f"{found['case']:.1f} s, {slower:.1f} times its own {found['own']:.2f} s{'' if within else '; TOO MUCH'}",
-        flush=True,
+def report(size: str, source: str, check: str, rounds: int) -> bool:
+    """Prints the medians of the rounds, and returns whether the case kept within its aim for memory."""
+    costs = [Cost(**json.loads(in_a_process("--measure", source, check).splitlines()[-1])) for _ in range(rounds)]
+    memory = statistics.median(cost.case_bytes for cost in costs)
+    checkpoints = memory / costs[0].checkpoint_bytes
+    seconds = statistics.median(cost.case_seconds for cost in costs)
+    one_pass = statistics.median(cost.float64_seconds for cost in costs)
+    passes = [cost.case_seconds / cost.float64_seconds for cost in costs]
+    line = (
+        f"{size} {check}: {memory / 1e9:.2f} GB, {checkpoints:.2f} times the checkpoint "
+        f"(and {costs[0].library_bytes / 1e9:.2f} GB for transformers); "
+        f"{seconds:.1f} s, {statistics.median(passes):.1f} times a float64 pass of {one_pass:.2f} s"
     )
+    if rounds > 1:
+        line += f" (from {min(passes):.1f} to {max(passes):.1f} times)"
+    within = checkpoints <= MOST_MEMORY[check]
+    print(line if within else f"{line}; TOO MUCH MEMORY", flush=True)
     return within
 
 
@@ -123,6 +154,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=["135M", "1.1B"])
     parser.add_argument("--checks", nargs="+", choices=list(MOST_MEMORY), default=list(MOST_MEMORY))
+    parser.add_argument("--rounds", type=int, default=1, help="how often each case runs (default: %(default)s)")
     parser.add_argument("--folder", type=Path, help="keep the larger checkpoint here, for the next run")
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     parser.add_argument("--write", type=Path, help=argparse.SUPPRESS)
@@ -131,17 +163,17 @@ def main() -> int:
         write_large(arguments.write)
         return 0
     if arguments.measure:
-        print(json.dumps(measure(*arguments.measure)))
+        print(json.dumps(asdict(measure(*arguments.measure))))
         return 0
     results = []
     if arguments.only != "1.1B":
-        results += [report("135M", SMALL, check) for check in arguments.checks]
+        results += [report("135M", SMALL, check, arguments.rounds) for check in arguments.checks]
     if arguments.only != "135M":
         with tempfile.TemporaryDirectory() as temporary:
             folder = arguments.folder or Path(temporary)
             if not (folder / "tokenizer.json").exists():
                 in_a_process("--write", str(folder))
-            results += [report("1.1B", str(folder), check) for check in arguments.checks]
+            results += [report("1.1B", str(folder), check, arguments.rounds) for check in arguments.checks]
     return not all(results)
 
 

@@ -1,6 +1,6 @@
 """What `runner watch` leaves alone, what it catches, and what it costs, beside sdcguard.
 
-python benchmarks/watch.py [healthy] [faults] [cost] [--cases FOLDER]
+python benchmarks/watch.py [healthy] [faults] [real] [cost] [--cases FOLDER]
 
 It needs transformers, g++ for the stand-in device, `unshare` and `ip` for torchrun, and `pip install sdcguard`.
 FOLDER holds a folder for each known fault of torch, with a `job.py` that takes `--healthy`.
@@ -52,6 +52,7 @@ FAULTS = [  # for the stand-in, the job's arguments, its environment, and the ri
     ("scale:op=_fused_adamw_,factor=1.001,device=0", ["--fused"], {}, "device"),
     (None, ["--eps", "0"], {}, "model"),
 ]
+REAL_FAULTS = ("bag-frequency", "adaptive-pool", "group-mean", "padded-encoder")  # the jobs of jobs/torch_faults.py
 TIMED = {  # each with the steps of a short trial
     "large ops": (["--bf16", "--width", "256", "--layers", "4", "--length", "64"], 30),
     "small ops": ([], 600),
@@ -147,6 +148,12 @@ def _guarded(job, env, every):
     return done
 
 
+def real():
+    """Watches jobs that meet faults of torch itself, on the CPU."""
+    for name in REAL_FAULTS:
+        print(f"{name}: watch finds {run([PYTHON, JOBS / 'torch_faults.py', name], watch=[]).verdict}")
+
+
 def cost():
     """On a quiet machine. The tools take turns, and each figure is a median."""
     for name, (arguments, trial) in TIMED.items():
@@ -178,7 +185,7 @@ def known(cases):
 
 
 def main():
-    parts = {part.__name__: part for part in (healthy, faults, cost)}
+    parts = {part.__name__: part for part in (healthy, faults, real, cost)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", type=lambda name: parts.get(name) or parser.error(f"no part {name}"))
     parser.add_argument("--cases", type=Path)
