@@ -1,4 +1,4 @@
-"""Architectures of transformers, built small from their configs and given no `inputs`: each must pass, in fp32 and
+"""Builds architectures of transformers small from their configs, with no `inputs`. Each must pass in fp32 and
 bf16, and must fail once one of its ops is 2% off.
 
     python -m benchmarks.architectures [--seed N] [NAME ...]
@@ -27,7 +27,7 @@ backend = cache(partial(open_backend, "cpu"))
 
 
 def trial(check: str, spec: dict[str, Any], dtype: str, seed: int, draw: random.Random) -> tuple[str, str]:
-    """The verdict, and the op or the reason."""
+    """Runs the case healthy and then with one wrong op. Returns the verdict, and the op or the reason."""
     case = partial(run_check, check, models={"m": spec}, model="m", dtype=dtype, seed=seed, **CHECKS[check])
     survey: dict[str, list[str]] = {}
     try:

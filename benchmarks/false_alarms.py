@@ -1,4 +1,4 @@
-"""Run suites over many seeds on a healthy machine: how often do they fail, and how near do they come?
+"""Runs suites over many seeds on a healthy machine, and prints how often each check fails and how near it comes.
 
 python benchmarks/false_alarms.py --seeds 100 --target cpu colab node
 """
@@ -31,7 +31,7 @@ def seeded(case: Case, seed: int) -> Case:
 
 
 def closeness(result: CaseResult) -> float:
-    """The largest error as a share of its limit, over the case and its layers."""
+    """Returns the largest error as a share of its limit, over the case and its layers."""
     pairs = [(part.get("error"), part.get("limit")) for part in (result.values, *result.values.get("layers", ()))]
     return max((error / limit for error, limit in pairs if error is not None and limit), default=-1.0)
 

@@ -1,4 +1,4 @@
-"""`generate` on real checkpoints in bf16: no alarm when healthy, and each planted fault caught.
+"""Checks that `generate` passes real checkpoints in bf16 when they are healthy, and catches each planted fault.
 
     python -m benchmarks.generate [--new-tokens N] [NAME ...]
 
@@ -26,7 +26,7 @@ Fault = AbstractContextManager[Any] | None
 
 
 def trials(name: str) -> Iterator[tuple[str, dict[str, Any], Fault]]:
-    """The faults that the model has a place for: only a causal one is told its positions, and sound has no pads."""
+    """Yields the faults that apply to the model. Only a causal model takes positions, and speech has no padding."""
     config, default = transformers.AutoConfig.from_pretrained(name), {"huggingface": name}
     kind = getattr(transformers, config.architectures[0])
     reads_text = kind.main_input_name == "input_ids"

@@ -1,8 +1,10 @@
-"""What `runner health` costs, catches and wrongly accuses: `python benchmarks/health.py [PART...]`, on Linux.
+"""Measures the cost, the catches and the false alarms of `runner health`, on Linux.
 
-speed    beside `import torch`, the two taking turns; and whether four stand-in devices are checked side by side
+    python benchmarks/health.py [PART ...]
+
+speed    its time against `import torch`, and whether four stand-in devices are checked side by side
 faults   each fault of `selftest` that the ready suite's ops meet, and the stand-in's faults, must be CRITICAL
-healthy  no healthy run may be; each has its own seed, and one in ten shares a core with two busy loops
+healthy  no healthy run may be CRITICAL; each has its own seed, and one in ten shares a core with two busy loops
 """
 
 import argparse
@@ -58,7 +60,7 @@ def wait(ctx):
 
 
 def run(command: list[str], env: dict[str, str], **how: object) -> tuple[str, float, float]:
-    """What it printed, its wall time, and its processor time with that of its workers."""
+    """Runs Python, and returns its output, its wall time, and its processor time with that of its workers."""
     env = os.environ | env
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(ROOT)]))
     env.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -91,7 +93,7 @@ def speed(arguments: argparse.Namespace) -> bool:
 
 
 def faults(arguments: argparse.Namespace) -> bool:
-    """`selftest` plants its faults as always, but the cases run and are judged as in a health check."""
+    """Plants the faults of `selftest`, but runs and judges the cases as a health check does."""
     struck = defaultdict(list)
 
     class Sorter(Listener):
@@ -120,13 +122,16 @@ def healthy(arguments: argparse.Namespace) -> bool:
     for seed in range(arguments.runs):
         on_standin, loaded = seed % 4 == 0, seed % 10 == 0
         with ExitStack() as stack:
-            for _ in range(2 * loaded):
+            for _ in range(2 if loaded else 0):
                 loop = subprocess.Popen([sys.executable, "-c", "while True: pass"], preexec_fn=one_core)
                 stack.enter_context(loop)
                 stack.callback(loop.kill)
             env = standin.environment("cuda", 1) if on_standin else {}
             line, _, _ = health(env, "--seed", str(seed), preexec_fn=one_core if loaded else None)
-        states[("stand-in" if on_standin else "this machine") + ", loaded" * loaded][line.partition(" ")[0]] += 1
+        kind = "stand-in" if on_standin else "this machine"
+        if loaded:
+            kind += ", loaded"
+        states[kind][line.partition(" ")[0]] += 1
         if not line.startswith("OK"):
             print(f"seed {seed}: {line}", flush=True)
     for kind, counts in sorted(states.items()):

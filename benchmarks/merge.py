@@ -56,7 +56,7 @@ def simulated(rank: int, ranks: int, cases: int, facts: dict) -> Results:
 
 
 def nightly(number: int, facts: dict) -> Results:
-    """One of many runs of one host, with no launcher."""
+    """Simulates one of many runs of one host, with no launcher."""
     ranked = simulated(number, 10**9, 8, facts)
     cases = (replace(case, name=case.common_name, rank=None) for case in ranked.cases if case.check != "soak")
     return replace(ranked, cases=tuple(cases), hosts=(Host("node", facts=facts, devices=ranked.hosts[0].devices),))

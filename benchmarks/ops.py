@@ -1,4 +1,4 @@
-"""What checking each op costs on real models, how soon a failure comes, and that a wrong attention kernel is caught.
+"""Measures what checking each op costs on real models, and how soon a wrong norm or attention kernel is caught.
 
 python benchmarks/ops.py [--cases FOLDER]
 
@@ -33,7 +33,7 @@ MODELS = {
 
 
 def timed(check, model, **entry):
-    """The processor time that the case takes, its model's loading included, and how it ended."""
+    """Returns the processor time of the case, its model's loading included, and how the case ended."""
     name, started = next(NAMES), time.process_time()
     try:
         ending = f"passes, {run_check(check, models={name: MODELS[model]}, model=name, **entry)['ops']} ops"

@@ -44,7 +44,7 @@ class Steps:
         print(f"{outcome:<13}{name}  {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
 
     def runner(self, name, *arguments):
-        """The JSON that the command saves, or nothing if it did not get that far."""
+        """Runs a `runner` command. Returns the JSON that it saves, or nothing if it did not get that far."""
         saved = self.folder / f"{name}.json"
         saved.unlink(missing_ok=True)
         reports = ["--junit", str(self.folder / f"{name}.xml")] if arguments[0] == "run" else []

@@ -1,4 +1,6 @@
-"""What a run costs, beside what it is compared with: `python benchmarks/speed.py` on a quiet machine.
+"""Times `runner` against importing torch, `accelerate test` and pytest. It needs a quiet machine.
+
+    python benchmarks/speed.py [--rounds N] [--cuda]
 
 The commands take turns, so that a drift in the machine's speed touches all alike. The figure is the median wall time.
 """

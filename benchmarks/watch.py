@@ -1,4 +1,4 @@
-"""What `runner watch` leaves alone, what it catches, and what it costs, beside sdcguard.
+"""Measures whether `runner watch` passes healthy jobs, which faults it catches, and what it costs, beside sdcguard.
 
 python benchmarks/watch.py [healthy] [faults] [real] [cost] [--cases FOLDER]
 
@@ -32,14 +32,14 @@ LANGUAGE = [PYTHON, JOBS / "language.py"]
 # torchrun's store listens on every interface, so it gets a network of its own.
 APART = ["unshare", "-rnu", "sh", "-c", 'ip link set lo up && hostname localhost && exec "$@"', "-"]
 ACCELERATE = ["-m", "accelerate.commands.launch", "--num_processes=1", "--num_machines=1", "--dynamo_backend=no"]
-HEALTHY = {  # each with the devices that it needs
+HEALTHY = {  # each job has the number of devices that it needs, and its command
     "Trainer": (1, [PYTHON, JOBS / "trainer.py"]),
     "Accelerate in bf16": (1, [PYTHON, *ACCELERATE, "--mixed_precision=bf16", JOBS / "accelerated.py"]),
     "convnet with workers": (1, [PYTHON, JOBS / "convnet.py"]),
     "DDP": (2, [*APART, PYTHON, "-m", "torch.distributed.run", "--nproc-per-node=2", JOBS / "ddp.py"]),
     "generate": (1, [PYTHON, JOBS / "generating.py"]),
 }
-FAULTS = [  # for the stand-in, the job's arguments, its environment, and the right blame
+FAULTS = [  # each has the stand-in's fault, the job's arguments, its environment, and the right blame
     ("products:factor=1.01", [], {}, "kernel"),
     ("products:factor=1.01,device=0", [], {}, "device"),
     # These name the op, as a count of all products would include sdcguard's own. A step calls it nine times.
@@ -53,7 +53,7 @@ FAULTS = [  # for the stand-in, the job's arguments, its environment, and the ri
     (None, ["--eps", "0"], {}, "model"),
 ]
 REAL_FAULTS = ("bag-frequency", "adaptive-pool", "group-mean", "padded-encoder")  # the jobs of jobs/torch_faults.py
-TIMED = {  # each with the steps of a short trial
+TIMED = {  # each job has its arguments, and the number of steps in a short trial run
     "large ops": (["--bf16", "--width", "256", "--layers", "4", "--length", "64"], 30),
     "small ops": ([], 600),
 }
@@ -76,15 +76,19 @@ class Run:
     @property
     def verdict(self):
         found = next((case["values"] for case in self.cases if case["outcome"] == "failed"), None)
-        script = f", a reproducer of {len(self.reproducer.splitlines())} lines" * bool(self.reproducer)
-        return f"{found.get('blame')} in {found['op']}{script}" if found else f"nothing (exit {self.code})"
+        if found is None:
+            return f"nothing (exit {self.code})"
+        text = f"{found.get('blame')} in {found['op']}"
+        if self.reproducer:
+            text += f", a reproducer of {len(self.reproducer.splitlines())} lines"
+        return text
 
     def total(self, value):
         return sum(case["values"].get(value, 0) for case in self.cases)
 
 
 def run(command, env=(), watch=None):
-    """`watch` is its flags."""
+    """Runs the job, under `runner watch` if `watch` is a list of flags for that command."""
     if watch is not None:
         command = [PYTHON, "-m", "runner", "watch", "--json", "results.json", *watch, "--", *command]
     with tempfile.TemporaryDirectory() as name:
@@ -129,7 +133,7 @@ def healthy():
 
 
 def faults():
-    """Each tool gets its thorough setting where its usual one misses."""
+    """Plants each fault in the stand-in. A tool that misses it by default tries again at its most thorough."""
     for fault, arguments, variables, blame in FAULTS:
         env, job = standin.environment("cuda", faults=fault or ()) | variables, [*LANGUAGE, *arguments]
         ours, flags = run(job, env, watch=[]), ""
@@ -155,7 +159,7 @@ def real():
 
 
 def cost():
-    """On a quiet machine. The tools take turns, and each figure is a median."""
+    """Times jobs of a minute, and needs a quiet machine. The tools take turns, and each figure is a median."""
     for name, (arguments, trial) in TIMED.items():
         one, some = (run([*LANGUAGE, *arguments, f"--steps={steps}"]).seconds for steps in (1, 1 + trial))
         job = [*LANGUAGE, *arguments, f"--steps={round(trial * (MINUTE - one) / (some - one))}"]

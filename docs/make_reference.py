@@ -50,8 +50,10 @@ def table(title: str, properties: dict[str, Schema]) -> str:
 
 
 def rows(header: list[str], body: list[list[str]]) -> str:
+    if not body:
+        return ""
     lines = [header, ["---"] * len(header), *body]
-    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines) * bool(body)
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
 
 
 def kind(schema: Schema) -> str:

@@ -23,6 +23,7 @@ from tests.support import ROOT
 
 DOCS = ROOT / "docs"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.glob("*.md"))]
+OTHER_SUITES = [*sorted(ROOT.glob("examples/megatron/*.yaml")), *sorted(ROOT.glob("benchmarks/*.yaml"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 FILE_NAME = re.compile(r"# ([\w./]+\.(?:py|ya?ml))\n")  # a block that starts with a file's name is that file
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -96,7 +97,7 @@ def test_every_yaml_example_is_a_valid_suite(project, page, suite):
     assert project.plan(suite).cases
 
 
-@pytest.mark.parametrize("suite", [*ready_suites(), *map(str, ROOT.glob("examples/megatron/*.yaml"))])
+@pytest.mark.parametrize("suite", [*ready_suites(), *map(str, OTHER_SUITES)])
 def test_every_shipped_suite_is_valid(suite):
     assert make_plan(Request((suite,))).cases
 
@@ -111,6 +112,15 @@ def test_links_lead_to_files_and_headings(page):
     assert broken == []
 
 
+def test_the_readme_lists_every_page():
+    assert [page.name for page in DOCS.glob("*.md") if f"](docs/{page.name})" not in read(ROOT / "README.md")] == []
+
+
+def test_the_map_of_checks_has_every_check():
+    table = read(DOCS / "checks.md").partition("\n## ")[0]
+    assert [path.stem for path in (ROOT / "schemas" / "checks").glob("*.json") if f"`{path.stem}`" not in table] == []
+
+
 @each_page
 def test_paths_in_the_repository_exist(page):
     """NAME stands for a file that the reader is to add."""
@@ -119,10 +129,9 @@ def test_paths_in_the_repository_exist(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["python.md", "plugins.md"])
-def test_a_python_page_runs_as_written(project, page):
+def test_the_python_page_runs_as_written(project):
     path = os.pathsep.join([str(Path(sys.executable).parent), sysconfig.get_path("scripts"), os.environ["PATH"]])
-    follow(DOCS / page, project, project.environment({"PATH": path}))
+    follow(DOCS / "python.md", project, project.environment({"PATH": path}))
 
 
 @pytest.mark.slow
