@@ -1,8 +1,8 @@
-"""Qualify the device that is here, and print its row for the README's support table.
+"""Tests `runner` on this machine's device, and prints its row for the table of backends in docs/measurements.md.
 
     python benchmarks/qualify.py [--target cuda] [--minutes 10] [--keep FOLDER]
 
-Runs each ready suite that applies, `selftest` and the tests marked for the device, the most telling first. A step that
+Runs each ready suite that applies, `selftest` and the tests marked for the device, the most useful first. A step that
 the time does not allow is named as not finished, and the exit code is 0 only if every step passed.
 """
 
@@ -44,7 +44,7 @@ class Steps:
         print(f"{outcome:<13}{name}  {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
 
     def runner(self, name, *arguments):
-        """The JSON that the command saves, or nothing if it did not get that far."""
+        """Runs a `runner` command. Returns the JSON that it saves, or nothing if it did not get that far."""
         saved = self.folder / f"{name}.json"
         saved.unlink(missing_ok=True)
         reports = ["--junit", str(self.folder / f"{name}.xml")] if arguments[0] == "run" else []
