@@ -41,8 +41,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("accelerators", "numerics"):  # the docs have named what is in these by its full path
-        return import_module(f"runner.{name}")
+    if name == "accelerators":  # it is public, so `import runner` must be enough to reach it
+        return import_module("runner.accelerators")
     if name not in _HOMES:
         raise AttributeError(f"module 'runner' has no attribute {name!r}")
     return getattr(import_module(f"runner.{_HOMES[name]}"), name)

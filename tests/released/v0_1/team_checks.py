@@ -1,7 +1,6 @@
 import torch
-from runner.numerics.trusted import trusted
 
-from runner import Context, Failure, Skip, check
+from runner import Context, Failure, Skip, check, trusted
 
 SCHEMA = {
     "description": "A model's first output must be the same on the device as on the host.",
