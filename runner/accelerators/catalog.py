@@ -1,16 +1,14 @@
 """Catalogs of what is sold under each name, read from data files."""
 
-import json
 import math
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from runner.core.documents.loader import read_shipped_yaml
 from runner.core.documents.problems import Problems, SuiteError
-from runner.core.resources import SCHEMAS
+from runner.core.resources import read_schema
 
 BUILT_IN = ("default", "gcp")
 CHIPS_PER_HOST = 4
@@ -59,17 +57,10 @@ class Catalog:
     tpus: dict[str, Tpu]
 
 
-def read_data(name: str) -> Any:
-    """One of this package's own data files."""
-    return yaml.load(
-        Path(__file__).with_name(f"{name}.yaml").read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    )
-
-
 @cache
 def load_catalog(name: str) -> Catalog:
     """`default`, `gcp`, or a team's own file. Raises ValueError for a file that is no catalog."""
-    data = read_data(name) if name in BUILT_IN else _read_own(Path(name))
+    data = read_shipped_yaml(Path(__file__).with_name(f"{name}.yaml")) if name in BUILT_IN else _read_own(Path(name))
     base = load_catalog(data["extends"]) if "extends" in data else Catalog({}, {})
     gpus = {key.lower(): _gpu(entry) for key, entry in data.get("gpus", {}).items()}
     tpus = {key.lower(): _tpu(key.lower(), entry) for key, entry in data.get("tpus", {}).items()}
@@ -84,8 +75,7 @@ def _read_own(path: Path) -> Any:
     problems = Problems()
     try:
         root = read_document(path, str(path), problems)
-        schema = json.loads((SCHEMAS / "catalog.schema.json").read_bytes())
-        data = root and Reader(path.parent, problems).read(root, schema, "catalog")
+        data = root and Reader(path.parent, problems).read(root, read_schema("catalog"), "catalog")
         problems.raise_any()
     except SuiteError as error:
         raise ValueError(str(error)) from None

@@ -7,10 +7,12 @@ import math
 import re
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
-from runner.accelerators.catalog import Tpu, load_catalog, read_data
+from runner.accelerators.catalog import Tpu, load_catalog
 from runner.accelerators.parser import normalised
+from runner.core.documents.loader import read_shipped_yaml
 
 MEMORY_FLOOR = 0.88  # cards report as little as 91% of their nominal gigabytes read as GiB
 COUNTED = re.compile(r"(?:(.+?)[-x:=])?(\d{1,2}|\*)")
@@ -47,7 +49,7 @@ class Hardware:
 
 @cache
 def tables() -> dict[str, Any]:
-    return dict(read_data("hardware"))
+    return read_shipped_yaml(Path(__file__).with_name("hardware.yaml"))
 
 
 def parse_hardware(text: str) -> Hardware:

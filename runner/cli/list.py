@@ -1,9 +1,8 @@
 import sys
 from argparse import Namespace
 
-import yaml
-
 from runner.cli.shared import claim_json, request_from, show, table
+from runner.core.documents.loader import read_shipped_yaml
 from runner.core.documents.schema import definition
 from runner.core.resources import ready_suites
 from runner.core.results import ExitCode
@@ -27,7 +26,7 @@ def main(arguments: Namespace) -> ExitCode:
     sections = {
         "checks": {check.name: check.description for check in registry.all()},
         "models": {name: model["description"] for name, model in definition("builtin-args")["properties"].items()},
-        "suites": {name: yaml.safe_load(path.read_bytes())["description"] for name, path in ready_suites().items()},
+        "suites": {name: read_shipped_yaml(path)["description"] for name, path in ready_suites().items()},
     }
     lines = [line for title, rows in sections.items() for line in ("", f"{title}:", *table(rows, "  "))]
     show([*lines[1:], *(f"warning: {why}" for why in registry.broken)], sections, output)

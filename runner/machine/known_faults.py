@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-import yaml
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from runner.core.documents.loader import read_shipped_yaml
 from runner.core.reasons.excuses import ErrorSize, Finding
 
 
@@ -88,8 +88,7 @@ class KnownFault:
 
 @cache
 def known_faults() -> tuple[KnownFault, ...]:
-    source = Path(__file__).with_name("known_faults.yaml").read_bytes()
-    rows = yaml.load(source, getattr(yaml, "CSafeLoader", yaml.SafeLoader))["faults"]
+    rows = read_shipped_yaml(Path(__file__).with_name("known_faults.yaml"))["faults"]
     return tuple(KnownFault(**row | {"symptoms": [Symptom(**entry) for entry in row["symptoms"]]}) for row in rows)
 
 

@@ -7,6 +7,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from runner.core.documents.problems import Problem, Source, SuiteError, quote
+from runner.core.encoding import NotText, decode
 from runner.core.reasons.trouble import Trouble
 from runner.core.results import CaseResult, Host, Outcome, Results
 from runner.report.states import State, Verdict, verdict
@@ -58,8 +59,11 @@ def standings(results: Results) -> dict[str, list[tuple[str, str]]]:
 
 def read_hosts(path: str) -> list[str]:
     """Names between spaces, commas or line ends; `#` starts a comment."""
-    with Path(path).open("rb") as file:
-        source = Source(path, file.read(MAX_HOSTS_BYTES).decode("utf-8-sig", "replace"))
+    try:
+        with Path(path).open("rb") as file:
+            source = Source(path, decode(file.read(MAX_HOSTS_BYTES)))
+    except NotText as error:
+        raise SuiteError([Problem(Source(path), str(error))]) from None
     names = []
     for number, line in enumerate(source.lines):
         for word in re.finditer(r"[^\s,]+", line.partition("#")[0]):

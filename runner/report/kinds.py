@@ -1,8 +1,9 @@
 """Each kind of file that a command writes, and how to know one again, from this release or an earlier one."""
 
-import json
 import re
 from dataclasses import dataclass
+
+from runner.core.encoding import decode
 
 HEAD = 2**16  # the bytes by which a file is judged
 
@@ -13,7 +14,7 @@ class Kind:
     start: str  # a regular expression for the start of the file, in which a space stands for any white space or none
 
     def recognises(self, head: bytes) -> bool:
-        text = head.decode(json.detect_encoding(head), "replace")  # PowerShell's `>` writes UTF-16
+        text = decode(head, "replace")  # the head may end in the middle of a character, or run on into binary data
         return bool(re.match(self.start.replace(" ", r"\s*"), text, re.DOTALL))
 
 

@@ -8,6 +8,7 @@ from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
 from runner import __version__
+from runner.core.encoding import NotText, json_safe
 from runner.core.results import ExitCode, Outcome, Results
 from runner.core.secrets.redaction import Redactor
 from runner.core.stored.reading import Limits, OverLimit
@@ -47,10 +48,7 @@ def render(results: Results, merged_from: Sequence[str] = ()) -> str:
         "summary": {outcome.value: counts[outcome] for outcome in Outcome},
         **_fields(results),
     }
-    try:
-        return json.dumps(document, default=_fields, allow_nan=False) + "\n"
-    except ValueError:  # JSON has no NaN or infinity, and a stray one must not cost the report
-        return json.dumps(json.loads(json.dumps(document, default=_fields), parse_constant=lambda _: None)) + "\n"
+    return json.dumps(document, default=_fields) + "\n"
 
 
 def merged_from(path: str) -> set[str]:
@@ -89,12 +87,16 @@ def load(path: str, redact: Redactor | None = None) -> Results:
         return redact(parse(text)) if redact and redact.finds(text) else parse(text)
     except OSError as error:
         raise NotResults(f"cannot read {path}: {error.strerror}") from None
-    except (NotResults, OverLimit) as error:
+    except (NotResults, OverLimit, NotText) as error:
         raise NotResults(f"{path}: {error}") from None
 
 
 def _fields(record: Any) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in record.__match_args__}
+    """Returns a record's fields. Only a case's `values` and a host's `facts` can hold a NaN, which JSON cannot."""
+    found = {name: getattr(record, name) for name in record.__match_args__}
+    for name in found.keys() & {"values", "facts"}:
+        found[name] = json_safe(found[name])
+    return found
 
 
 def _reader(kind: Any) -> Reader:

@@ -15,7 +15,7 @@ from runner.accelerators.targets import families
 from runner.core.contract import BUILT_IN
 from runner.core.documents.scalars import fold
 from runner.core.documents.schema import Schema, definition, inline
-from runner.core.resources import SCHEMAS
+from runner.core.resources import SCHEMAS, read_schema
 from runner.suite.plugins import Origin, PluginError, describe, installed_plugins
 
 
@@ -162,7 +162,7 @@ def _plugin_check(name: str, origin: Origin, schema: Schema) -> CheckSpec:
         Draft202012Validator.check_schema(schema)
     except SchemaError as error:
         raise refuse(f"{error.json_path} in its schema: {error.message}") from None
-    for fault in Draft202012Validator(json.loads((SCHEMAS / "check.schema.json").read_bytes())).iter_errors(schema):
+    for fault in Draft202012Validator(read_schema("check")).iter_errors(schema):
         raise refuse(f"{fault.json_path} in its schema: {fault.message}")
     try:
         check = CheckSpec.from_schema(name, origin, schema)

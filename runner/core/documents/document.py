@@ -4,7 +4,6 @@ The tree is built from the parser's events. PyYAML's own constructor would lose 
 duplicate key win, and expand aliases or recurse before any limit could be checked.
 """
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,10 @@ from typing import Any
 import yaml
 
 from runner.core.documents import limits
+from runner.core.documents.loader import LOADER
 from runner.core.documents.nodes import Node
 from runner.core.documents.problems import Problem, Problems, Source, quote
-
-LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+from runner.core.encoding import NotText, decode
 
 # Slips that stop the parser: what to look for on its line, how to mend it so that reading can go on, what to say.
 SLIPS = [
@@ -44,12 +43,11 @@ def read_document(path: Path, name: str, problems: Problems) -> Node | None:
         return None
     if len(data) > limits.MAX_BYTES:
         raise problems.refuse(Problem(Source(name), "the file is larger than 8 MiB; split the suite", 0))
-    encoding = json.detect_encoding(data)
     try:
-        return parse_document(Source(name, data.decode(encoding)), problems)
-    except UnicodeDecodeError as error:
-        source = Source(name, data.decode(encoding, "replace"))
-        problems.add(_at_offset(source, source.text.find("\ufffd"), f"not valid {error.encoding}; save it as UTF-8"))
+        return parse_document(Source(name, decode(data)), problems)
+    except NotText as error:
+        source = Source(name, decode(data, "replace"))  # only to show where the first bad byte is
+        problems.add(_at_offset(source, source.text.find("\ufffd"), str(error)))
         return None
 
 

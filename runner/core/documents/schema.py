@@ -1,17 +1,16 @@
 """The JSON schemas: loaded, with their references written out."""
 
-import json
 from functools import cache
 from typing import Any
 
-from runner.core.resources import SCHEMAS
+from runner.core.resources import read_schema
 
 Schema = dict[str, Any]
 
 
 @cache
 def _suite_file() -> Schema:
-    return json.loads((SCHEMAS / "suite.schema.json").read_bytes())
+    return read_schema("suite")
 
 
 def inline(schema: Any, local: Schema | None = None) -> Any:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from runner.core.encoding import decode
+
 CHUNK = 2**20
 WRITER_WAIT = 3  # seconds for some process to open a named pipe for writing
 
@@ -36,7 +38,7 @@ class Limits:
             raise self.too_large
 
     def read(self, path: str | Path) -> str:
-        """Return the file's text. Raises OverLimit or OSError."""
+        """Return the file's text. Raises OverLimit, NotText or OSError."""
         self.check(path)
         data = bytearray()
         with open(path, "rb", opener=_open_pipe if Path(path).is_fifo() else None) as file:
@@ -46,7 +48,7 @@ class Limits:
                     raise self.too_large
                 if len(data) == CHUNK and b"{" not in chunk:
                     break  # it is no JSON object, as parsing will say
-        return data.decode(json.detect_encoding(data), "replace")  # PowerShell's `>` writes UTF-16
+        return decode(data)
 
     def parse(self, text: str) -> Any:
         """Parse JSON, with None for NaN and infinity. Raises OverLimit, or another ValueError if it is not JSON."""

@@ -6,7 +6,8 @@ from itertools import islice
 from typing import Any
 
 from runner import __version__
-from runner.core.resources import SCHEMAS
+from runner.core.encoding import NotText
+from runner.core.resources import read_schema
 from runner.core.stored.reading import Limits, OverLimit
 
 FORMAT = 1
@@ -55,7 +56,7 @@ def read_calls(path: str) -> list[Record]:
         saved = LIMITS.parse(LIMITS.read(path))
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    except OverLimit as error:
+    except (OverLimit, NotText) as error:
         raise ValueError(f"{path} is {error}") from None
     except ValueError:
         saved = None
@@ -65,8 +66,7 @@ def read_calls(path: str) -> list[Record]:
         raise ValueError(f"{path} is a workload of format {saved['format']}; update runner to read it")
     if isinstance(saved.get("calls"), list) and len(saved["calls"]) > MOST_HELD:
         raise ValueError(f"{path} is too large: it may have at most {MOST_HELD:,} calls")
-    schema = json.loads((SCHEMAS / "workload.schema.json").read_bytes())
-    if fault := best_match(islice(Draft202012Validator(schema).iter_errors(saved), 10)):
+    if fault := best_match(islice(Draft202012Validator(read_schema("workload")).iter_errors(saved), 10)):
         raise ValueError(f"{path} is damaged: {fault.json_path}: {fault.message[:160]}")
     for call in saved["calls"]:
         if _elements(list(call["arguments"].values())) > MOST_ELEMENTS:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-import yaml
-
+from runner.core.documents.loader import read_shipped_yaml
 from runner.core.results import Diagnosis
 from runner.machine.diagnose.facts import Facts
 
@@ -52,5 +51,4 @@ def _matches(wanted: str | None, value: str | None) -> bool:
 
 @cache
 def rules() -> tuple[Rule, ...]:
-    source = Path(__file__).with_name("rules.yaml").read_bytes()
-    return tuple(Rule(**rule) for rule in yaml.load(source, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+    return tuple(Rule(**rule) for rule in read_shipped_yaml(Path(__file__).with_name("rules.yaml")))
