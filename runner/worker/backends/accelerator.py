@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
-from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +14,7 @@ from runner.core.contract import Skip
 from runner.worker.backends.base import Backend, Memory
 from runner.worker.backends.family import accelerator_type
 from runner.worker.pytorch import compat
+from runner.worker.pytorch.flags import set_switch, switch
 
 IN_TREE = ("cpu", "cuda", "mps", "xpu", "xla")
 
@@ -50,13 +50,10 @@ class OutOfTree(Backend):
     def float32(self, fast: bool = False) -> Iterator[None]:
         with super().float32(fast), ExitStack() as stack:
             for path in self.known.get("fast_float32", ()):
-                parent, _, name = path.rpartition(".")
-                try:
-                    owner = attrgetter(parent)(torch)
-                    stack.callback(setattr, owner, name, bool(getattr(owner, name)))
-                except (AttributeError, AssertionError):  # this release of the vendor's package has no such switch
-                    continue
-                setattr(owner, name, fast)
+                before = switch(path)
+                if before is not None:  # this release of the vendor's package has the switch
+                    stack.callback(set_switch, path, bool(before))
+                    set_switch(path, fast)
             yield
 
     def compiler(self) -> str:

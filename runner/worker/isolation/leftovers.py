@@ -6,8 +6,6 @@ from collections.abc import Iterator, Mapping
 from operator import is_
 from typing import Any
 
-import torch
-
 from runner.worker.pytorch import compat
 from runner.worker.pytorch.flags import flag_values, rare_values
 
@@ -33,8 +31,6 @@ class Snapshot:
     def _read(self) -> dict[str, object]:
         return {
             **compat.dispatcher_state(),
-            "autocast": [torch.get_autocast_dtype(device) for device in ("cpu", "cuda", "xpu", "xla")],
-            "denormals": sys.float_info.min / 2 > 0,  # `set_flush_denormal` has no getter, but affects Python too
             "compiler": compat.compiler_state(),
             "rare flags": rare_values(),
             "flags": self._flags and flag_values(),

@@ -1,7 +1,11 @@
-"""torch's process-wide settings, which a model or a check may change."""
+"""Reads, sets and restores torch's process-wide settings, which a model or a check may change.
 
+A switch is a setting that is an attribute. It is named by its path under `torch`, as in `backends.cudnn.enabled`.
+"""
+
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any
@@ -10,55 +14,75 @@ import torch
 
 from runner.worker.pytorch import compat
 
-Flag = tuple[Callable[[], Any], Callable[[Any], Any]]
+Getter = Callable[[], Any]
+Setter = Callable[[Any], object]
 
-# Under torch.backends. The per-operator `fp32_precision` comes last, as the older switches overwrite it.
-ATTRIBUTES = (
-    *(f"cudnn.{name}" for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
-    *(f"cuda.matmul.allow_{name}_reduced_precision_reduction" for name in ("fp16", "bf16")),
-    "mkldnn.enabled",
-    "fp32_precision",
-    *(f"{owner}.fp32_precision" for owner in ("cudnn", "cuda.matmul", "cudnn.conv", "cudnn.rnn")),
-    *(f"mkldnn.{op}.fp32_precision" for op in ("matmul", "conv", "rnn")),
+# These switches let cuBLAS add up a half-precision product in less than float32.
+REDUCED_SUMS = tuple(f"backends.cuda.matmul.allow_{name}_reduced_precision_reduction" for name in ("fp16", "bf16"))
+# `preserved_flags` restores these in order. `fp32_precision` comes last, as the older switches overwrite it.
+RESTORED_SWITCHES = (
+    *(f"backends.cudnn.{name}" for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
+    *REDUCED_SUMS,
+    "backends.mkldnn.enabled",
+    "backends.fp32_precision",
+    *(f"backends.{owner}.fp32_precision" for owner in ("cudnn", "cuda.matmul", "cudnn.conv", "cudnn.rnn")),
+    *(f"backends.mkldnn.{op}.fp32_precision" for op in ("matmul", "conv", "rnn")),
 )
-# Also under torch.backends. These are only watched and not put back, as the others are around single ops too.
-RARE_ATTRIBUTES = (
-    "cuda.matmul.allow_fp16_accumulation",
-    "cuda.fp16_bf16_reduction_math_sdp_allowed",
-    "mkldnn.deterministic",
-    "opt_einsum.enabled",
-    "quantized.engine",
+# These are rarely changed. `preserved_flags` also runs around single ops, so it leaves them out.
+RARE_SWITCHES = (
+    "backends.cuda.matmul.allow_fp16_accumulation",
+    "backends.cuda.fp16_bf16_reduction_math_sdp_allowed",
+    "backends.mkldnn.deterministic",
+    "backends.opt_einsum.enabled",
+    "backends.quantized.engine",
 )
 ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 
 
+def switch(path: str) -> Any:
+    """Returns a switch's value, or None if it cannot be read."""
+    return _read(partial(attrgetter(path), torch))
+
+
+def set_switch(path: str, value: object) -> None:
+    owner, _, name = path.rpartition(".")
+    setattr(attrgetter(owner)(torch), name, value)
+
+
 @contextmanager
 def preserved_flags() -> Iterator[None]:
-    saved = [(read, write, _value(read)) for read, write in _flags()]
+    """Restores, on exit, each of the common settings that was changed within it."""
+    saved = flag_values()
     try:
         yield
     finally:
-        for read, write, value in saved:
-            if value is not None and _value(read) != value:
-                write(value)
+        for (getter, setter), value in zip(_flags(), saved, strict=True):
+            if value is not None and _read(getter) != value:
+                setter(value)
 
 
-def flag_values() -> list[Any]:
-    return [_value(read) for read, _ in _flags()]
+def flag_values() -> list[object]:
+    """Returns the current values of the settings that `preserved_flags` restores."""
+    return [_read(getter) for getter, _ in _flags()]
 
 
-def rare_values() -> list[Any]:
-    found = (_value(partial(attrgetter(path), torch.backends)) for path in RARE_ATTRIBUTES)
-    return [value() if callable(value) else value for value in found]
+def rare_values() -> list[object]:
+    """Returns the current values of the settings that `preserved_flags` does not restore."""
+    switches = [value() if callable(value) else value for value in map(switch, RARE_SWITCHES)]
+    autocast_dtypes = [torch.get_autocast_dtype(device) for device in ("cpu", "cuda", "xpu", "xla")]
+    keeps_denormals = sys.float_info.min / 2 > 0  # `set_flush_denormal` has no getter, but it affects Python too
+    return [*switches, *autocast_dtypes, keeps_denormals]
 
 
-def _value(read: Callable[[], Any]) -> Any:
-    with suppress(AttributeError, RuntimeError):  # this torch lacks it, or its old and new TF32 switches were mixed
-        return read()
+def _read(getter: Getter) -> Any:
+    try:
+        return getter()
+    except (AttributeError, AssertionError, RuntimeError):
+        return None  # this torch lacks the setting, or its old and new TF32 switches were mixed
 
 
 @cache
-def _flags() -> list[Flag]:
+def _flags() -> list[tuple[Getter, Setter]]:
     backends = torch.backends
     return [
         (torch.get_default_dtype, torch.set_default_dtype),
@@ -73,16 +97,11 @@ def _flags() -> list[Flag]:
             (getattr(backends.cuda, f"{name}_sdp_enabled"), getattr(backends.cuda, f"enable_{name}_sdp"))
             for name in ATTENTION_KERNELS
         ),
-        *((partial(attrgetter(path), backends), partial(_assign, path)) for path in ATTRIBUTES),
+        *((partial(attrgetter(path), torch), partial(set_switch, path)) for path in RESTORED_SWITCHES),
         *((table.copy, partial(_refill, table)) for table in compat.global_hook_tables()),
     ]
 
 
-def _assign(path: str, value: Any) -> None:
-    owner, _, name = f"backends.{path}".rpartition(".")
-    setattr(attrgetter(owner)(torch), name, value)
-
-
-def _refill(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
+def _refill(table: dict[int, object], contents: dict[int, object]) -> None:
     table.clear()
     table.update(contents)

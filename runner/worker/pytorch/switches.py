@@ -1,17 +1,13 @@
-"""The settings that change how an op is computed: torch's switches, and environment variables."""
+"""The settings that choose an op's kernel or its precision, and may therefore be to blame for a wrong result."""
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from operator import attrgetter
+from contextlib import contextmanager
 from typing import Any
 
-import torch
+from runner.worker.pytorch.flags import REDUCED_SUMS, preserved_flags, set_switch, switch
 
-from runner.worker.pytorch.flags import preserved_flags
-
-# By device type: a switch under torch, and its most careful value. Those that shorten sums come first.
-REDUCED_SUMS = tuple(f"backends.cuda.matmul.allow_{name}_reduced_precision_reduction" for name in ("fp16", "bf16"))
+# For each device type, this gives the most careful value of each switch. Those for the accumulator come first.
 CAREFUL = {
     "cpu": {"backends.mkldnn.enabled": False},
     "xpu": {"backends.mkldnn.allow_tf32": False, "backends.mkldnn.deterministic": True},
@@ -25,9 +21,9 @@ CAREFUL = {
         "backends.cudnn.enabled": False,
     },
 }
-# The switches by which a job trades precision for speed.
+# With these switches a job trades precision for speed.
 FOR_SPEED = {path for paths in CAREFUL.values() for path in paths if ".allow_" in path}
-# Those that choose a kernel or its precision. Libraries read most of them only once, as they load.
+# These environment variables choose a kernel or its precision. Libraries read most of them only once, as they load.
 VARIABLES = re.compile(
     r"NVIDIA_TF32_OVERRIDE|TORCH_(ALLOW_TF32|BLAS|CUBLAS|CUDNN|LINALG|MKLDNN|ROCM)\w+|DISABLE_ADDMM_\w+"
     r"|(CUBLAS(LT)?|CUDNN|MIOPEN|ROCBLAS|HIPBLASLT|ONEDNN|DNNL|MKL|OPENBLAS)_(?!\w*(VERSION|THREADS|PATH|DIR|HOME))\w+"
@@ -37,23 +33,14 @@ VARIABLES = re.compile(
 )
 
 
-def switch(path: str) -> Any:
-    """None if this torch lacks it, or if its old and new TF32 switches were mixed."""
-    with suppress(AttributeError, RuntimeError, AssertionError):
-        return attrgetter(path)(torch)
-
-
-def set_switch(path: str, value: Any) -> None:
-    owner, _, name = path.rpartition(".")
-    setattr(attrgetter(owner)(torch), name, value)
-
-
 def switches(device_type: str) -> dict[str, Any]:
+    """Returns the current value of each switch in CAREFUL that this torch has for the device type."""
     return {path: value for path in CAREFUL.get(device_type, ()) if (value := switch(path)) is not None}
 
 
 @contextmanager
 def switched(path: str, value: Any) -> Iterator[None]:
+    """Sets one switch within it, and then restores both that switch and those that torch changes along with it."""
     before = switch(path)
     with preserved_flags():
         set_switch(path, value)
