@@ -17,15 +17,15 @@ import yaml
 from torch import Tensor
 
 from runner.core.contract import REGISTERED, Context, Values
-from runner.core.trusted import is_trusted
 from runner.machine import inventory
 from runner.suite.plan import Request
 from runner.suite.planner import make_plan
 from runner.worker.backends import open_backend
+from runner.worker.faults.replacing import replacing
 from runner.worker.isolation.case_state import isolated
-from runner.worker.main import import_check
 from runner.worker.models import Demand, load_model
-from runner.worker.pytorch.modes import Ops
+from runner.worker.pytorch.compat import OpOverload
+from runner.worker.user_modules import import_check
 
 __all__ = ["faulty", "run_check"]
 
@@ -58,7 +58,8 @@ def run_check(
 
     def send(message: dict[str, Any]) -> None:
         values.update(message.get("values", {}))
-        values["warnings"] += [message["warning"]] if "warning" in message else []
+        if "warning" in message:
+            values["warnings"].append(message["warning"])
 
     backend = open_backend(target)
     if check not in REGISTERED:
@@ -79,13 +80,11 @@ def faulty(
 ) -> AbstractContextManager[Any]:
     """Within it, the first result of the ATen op `name` goes through `change`, except inside `trusted()`."""
 
-    def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def wrong(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         result = op(*args, **kwargs)
-        if op.overloadpacket.__name__ != name or is_trusted():
-            return result
         first, *rest = [result] if isinstance(result, Tensor) else result
         if first is None or dtype not in (None, first.dtype):
             return result
         return change(first) if isinstance(result, Tensor) else (change(first), *rest)
 
-    return Ops(run)
+    return replacing(name, wrong)

@@ -1,11 +1,13 @@
-"""A small error in one op of any kind, which in half precision only a check of that op on its own inputs can see."""
+"""Plants a small error in one op of any kind. In half precision, only a check of that op on its own can see it."""
 
 from collections.abc import Callable
 from typing import Any
 
 from runner.core.process.faults import EXERCISED_OPS
-from runner.core.trusted import is_trusted, trusted
+from runner.core.trusted import trusted
 from runner.worker.backends import Backend
+from runner.worker.faults.replacing import replacing
+from runner.worker.pytorch.compat import OpOverload
 from runner.worker.pytorch.modes import Ops
 from runner.worker.verify.op import Role, named_results, traits_of
 
@@ -13,12 +15,12 @@ FACTOR = 1.02
 
 
 def spoiling(wanted: str | None, backend: Callable[[], Backend | None], report: Callable[..., None]) -> Ops:
-    """The first result of the op of that name is too large. With no name, it reports the ops that it could spoil."""
+    """Makes the first result of the op `wanted` 2% too large. Given None, it only reports the ops that it could."""
     seen: list[str] = []
 
-    def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def wrong(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         returned, name, info = op(*args, **kwargs), str(op.overloadpacket), traits_of(op)
-        if is_trusted() or name in seen or wanted not in (None, name) or info.role is not Role.COMPUTES:
+        if name in seen or wanted not in (None, name) or info.role is not Role.COMPUTES:
             return returned
         first, target = next(iter(named_results(info, args, kwargs, returned).values()), None), backend()
         if first is None or target is None or not target.holds(first) or not first.is_floating_point():
@@ -28,9 +30,9 @@ def spoiling(wanted: str | None, backend: Callable[[], Backend | None], report: 
         with trusted():
             if wanted:
                 first.copy_(first * FACTOR)
-            elif ((first * FACTOR).isfinite() & (first != 0)).any():  # a mask of zeros and huge values has no 2% more
+            elif ((first * FACTOR).isfinite() & (first != 0)).any():  # the fault would not show in a mask
                 seen.append(name)
                 report(**{EXERCISED_OPS: seen})
         return returned
 
-    return Ops(run)
+    return replacing(None, wrong)
