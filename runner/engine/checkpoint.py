@@ -1,23 +1,31 @@
-"""Keeping a red report of the run so far on disk, which is what remains if the run is killed."""
+"""The life of a run's reports: red from the start, saved again as cases finish, and final at the end.
+
+A run calls `begin`, does its work inside `Checkpoint.active`, and calls `end`. Until `end`, the reports on disk hold
+the error `unfinished`, so a run that is killed leaves a red report of the cases that it had finished.
+"""
 
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime, timezone
 
-from runner.core.results import UNFINISHED, CaseResult, Diagnosis, Host, Outcome, Results
-from runner.core.results.listener import Listener
+from runner.core.documents.problems import SuiteError
+from runner.core.results import UNFINISHED, CaseResult, Diagnosis, ExitCode, Host, Outcome, Results
+from runner.core.results.listener import Forwarder, Listener
+from runner.engine.interrupts import Stop
 from runner.engine.world import World
 from runner.report.destinations import Destinations
 from runner.report.outputs import DestinationError
 
-# Each save writes every case again, so a long run saves only as often as it can afford.
+# Each save writes every case again, so after this many saves a run saves only as often as it can afford.
 FREE_SAVES = 16
-SHARE = 0.02  # of the run's time, while cases keep finishing
-LULL = 5  # times a save's duration: so long after the last case, the run is waiting anyway
+# While cases keep finishing, saving may take this share of the run's time.
+TIME_SHARE = 0.02
+# If no case has finished for this many times the duration of a save, the run is waiting anyway, and saves.
+IDLE_FACTOR = 5
 STILL_RUNNING = CaseResult(
     UNFINISHED,
     "runner",
@@ -34,7 +42,21 @@ STILL_RUNNING = CaseResult(
 )
 
 
+class RunClock:
+    """When a run started, and how long it has taken so far."""
+
+    def __init__(self) -> None:
+        self.started = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        self._began = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+
 class Checkpoint:
+    """Decides when to save the results so far."""
+
     def __init__(self, count: Callable[[], int], save: Callable[[], None]) -> None:
         """`count` says how many cases have finished."""
         self._count, self._save = count, save
@@ -42,6 +64,15 @@ class Checkpoint:
         self._started = self._changed = time.monotonic()
         self._spent = self._cost = 0.0
         self._lock = threading.Lock()
+
+    @contextmanager
+    def active(self, stop: Stop) -> Iterator[None]:
+        """Calls `tick` whenever the run polls `stop` within it."""
+        stop.watchers.append(self.tick)
+        try:
+            yield
+        finally:
+            stop.watchers.remove(self.tick)
 
     def tick(self) -> None:
         """Save, if there is news and time for it. Called after each case, and many times a second during one."""
@@ -52,8 +83,8 @@ class Checkpoint:
             if count != self._seen:
                 self._seen, self._changed = count, now
             cost = self._cost * count / max(1, self._saved)
-            affordable = self._saves < FREE_SAVES or self._spent + cost < SHARE * (now - self._started)
-            if count != self._saved and (affordable or now - self._changed > LULL * cost):
+            affordable = self._saves < FREE_SAVES or self._spent + cost < TIME_SHARE * (now - self._started)
+            if count != self._saved and (affordable or now - self._changed > IDLE_FACTOR * cost):
                 with suppress(DestinationError):  # the last write reports it, if the trouble lasts
                     self._save()
                 self._cost = time.monotonic() - now
@@ -62,37 +93,29 @@ class Checkpoint:
             self._lock.release()
 
 
-class Recorder(Listener):
+class Recorder(Forwarder):
     """Collects this process's cases for a checkpoint, and passes everything on."""
 
     def __init__(self, audience: Listener, world: World, strict: bool, save: Callable[[Results], None]) -> None:
-        self._audience, self._world, self._strict = audience, world, strict
+        super().__init__(audience)
+        self.world, self._strict = world, strict
         self._cases: list[CaseResult] = []
-        self._started, self._clock = datetime.now(timezone.utc).isoformat(timespec="seconds"), time.monotonic()
+        self._clock = RunClock()
         self.checkpoint = Checkpoint(self._cases.__len__, lambda: save(self.so_far()))
 
     def so_far(self) -> Results:
-        hosts = (self._world.host(Host(socket.gethostname())),)
-        results = Results(tuple(self._cases), hosts, self._started, time.monotonic() - self._clock, self._strict)
-        return unfinished(results, self._world)
-
-    def planned(self, cases: int) -> None:
-        self._audience.planned(cases)
-
-    def started(self, name: str) -> None:
-        self._audience.started(name)
-
-    def progress(self, name: str, text: str) -> None:
-        self._audience.progress(name, text)
+        hosts = (self.world.host(Host(socket.gethostname())),)
+        results = Results(tuple(self._cases), hosts, self._clock.started, self._clock.seconds, self._strict)
+        return unfinished(results, self.world)
 
     def finished(self, result: CaseResult) -> None:
         self._cases.append(result)
         self.checkpoint.tick()
-        self._audience.finished(result)
+        super().finished(result)
 
 
 def begin(destinations: Destinations, inputs: Iterable[str], results: Results) -> None:
-    """Put this run's red report in the place of the last run's."""
+    """Puts this run's red report in the place of the last run's."""
     destinations.reserve()
     destinations.claim(inputs)
     try:
@@ -100,6 +123,17 @@ def begin(destinations: Destinations, inputs: Iterable[str], results: Results) -
     except DestinationError:
         destinations.discard()
         raise
+
+
+def end(
+    destinations: Destinations, results: Results, refusal: SuiteError | None, listener: Listener, stop: Stop
+) -> Results:
+    """Writes the final reports, and returns the results as reported. Raises `refusal` if that decided the run."""
+    results = destinations.write(results, stop)
+    if refusal and results.stopped is ExitCode.BAD_INPUT:
+        raise refusal
+    listener.ended(results)
+    return results
 
 
 def unfinished(results: Results, world: World) -> Results:

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 POLL = 0.02
 RESERVE, RESERVE_SHARE = 2.0, 0.2  # the last seconds are for ending the workers and writing the reports
@@ -61,10 +61,8 @@ def briefly(work: Callable[[], object], seconds: float) -> None:
     """Do something that may block or fail, and go on after so long whatever became of it."""
 
     def quietly() -> None:
-        try:
+        with suppress(Exception):  # the caller is about to exit, and has no way left to report it
             work()
-        except Exception:  # whoever calls this is about to exit, and has no better way to say it
-            return
 
     thread = threading.Thread(target=quietly, daemon=True)
     thread.start()

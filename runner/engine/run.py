@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 from runner.core.documents.problems import SuiteError
 from runner.core.results import CaseResult, ExitCode, Outcome, Results
 from runner.core.results.listener import Listener
-from runner.engine.checkpoint import Recorder, begin
+from runner.engine.checkpoint import Recorder, begin, end
 from runner.engine.deadline import Deadline
 from runner.engine.interrupts import Stop, catching_interrupts
 from runner.engine.records import with_records
 from runner.engine.supervisor import Supervisor
 from runner.engine.world import World
 from runner.report.console import console_listener
-from runner.report.destinations import DEFAULT_JUNIT, Destinations
+from runner.report.destinations import DEFAULT_JUNIT, Destinations, StrPath
 from runner.report.notebook import ShownResults
 from runner.suite.plan import Request
 from runner.suite.planner import make_plan
@@ -25,7 +25,6 @@ from runner.suite.planner import make_plan
 if TYPE_CHECKING:
     from runner.engine.ranks.launcher import Launch
 
-StrPath = str | os.PathLike[str]
 SIGNS_OF_A_LAUNCHER = ("TORCHELASTIC_RUN_ID", "SLURM_STEP_NUM_TASKS")
 
 
@@ -75,19 +74,13 @@ def execute(
         else:
             recorder = Recorder(listener, World(), request.strict, destinations.write_so_far)
             begin(destinations, request.suites, recorder.so_far())
-            stop.watchers += [recorder.checkpoint.tick, destinations.restore]
+            stop.watchers.append(destinations.restore)
             if deadline:
                 deadline.salvage = lambda: destinations.write(recorder.so_far())
-            results, refusal = work(recorder, World())
-            stop.watchers.clear()
+            results, refusal = work(recorder)
             if deadline:
                 deadline.salvage = bool
-            if refusal:  # a monitor must learn which host has the bad suite, and since when
-                results = replace(results, hosts=(known := recorder.so_far()).hosts, started=known.started)
-            results = destinations.write(results, stop)
-            if refusal and results.stopped is ExitCode.BAD_INPUT:
-                raise refusal
-            listener.ended(results)
+            results = end(destinations, results, refusal, listener, stop)
         stop.watchers.clear()
         listener.delivered(stop)
         # A signal may be what ended the wait for a reader, which then has not got everything.
@@ -106,18 +99,19 @@ def _launch(destinations: Destinations) -> "Launch | None":
         raise
 
 
-def _work(
-    request: Request, overwrite: bool, stop: Stop, listener: Listener, world: World
-) -> tuple[Results, SuiteError | None]:
-    """This process's own results. A suite that cannot be run has some too, so that no report is missing."""
+def _work(request: Request, overwrite: bool, stop: Stop, recorder: Recorder) -> tuple[Results, SuiteError | None]:
+    """Runs this process's cases. A suite that cannot be run gives results too, so that no report is missing."""
+    world = recorder.world
     try:
         plan = with_records(make_plan(request, world.rank is not None, lambda: stop.code), overwrite)
     except SuiteError as error:
         first = str(error.problems[0]).partition("\n")[0]
-        case = CaseResult("suite", "runner", "suite", Outcome.ERROR, message=first, details=str(error))
-        return Results((case,), strict=request.strict, stopped=stop.code or ExitCode.BAD_INPUT), error
+        case = world.stamp(CaseResult("suite", "runner", "suite", Outcome.ERROR, message=first, details=str(error)))
+        # The host and the start stay in, as a monitor must learn which host has the bad suite, and since when.
+        return replace(recorder.so_far(), cases=(case,), stopped=stop.code or ExitCode.BAD_INPUT), error
     world.planned(plan.suite_id)
-    return Supervisor(plan, listener, stop, world).run(), None
+    with recorder.checkpoint.active(stop):
+        return Supervisor(plan, recorder, stop, world).run(), None
 
 
 def _several(value: str | Iterable[str]) -> tuple[str, ...]:

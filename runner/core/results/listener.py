@@ -25,3 +25,22 @@ class Listener:
 
     def delivered(self, stopped: Callable[[], object]) -> None:
         """Wait until the audience has heard it all or, once `stopped()` holds, only briefly."""
+
+
+class Forwarder(Listener):
+    """Passes what it hears of the cases on to another listener."""
+
+    def __init__(self, audience: Listener) -> None:
+        self._audience = audience
+
+    def planned(self, cases: int) -> None:
+        self._audience.planned(cases)
+
+    def started(self, name: str) -> None:
+        self._audience.started(name)
+
+    def progress(self, name: str, text: str) -> None:
+        self._audience.progress(name, text)
+
+    def finished(self, result: CaseResult) -> None:
+        self._audience.finished(result)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from datetime import datetime, timezone
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
@@ -18,7 +17,7 @@ from runner.core.reasons.trouble import Trouble
 from runner.core.results import CaseResult, Host, Outcome, Results
 from runner.core.results.listener import Listener
 from runner.core.secrets.redaction import Redactor
-from runner.engine.checkpoint import unfinished
+from runner.engine.checkpoint import RunClock, unfinished
 from runner.engine.deadline import Deadline
 from runner.engine.health.lock import Locked, alone
 from runner.engine.interrupts import Stop
@@ -42,7 +41,7 @@ class HealthRun:
         self.deadline, self._stop = deadline, stop
         self.destinations = Destinations({})
         self.redact = Redactor()
-        self._started = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        self._started = RunClock().started
         self._own: list[CaseResult] = []  # our own troubles
         self._so_far: Callable[[], list[CaseResult]] = list
         self._finished: Results | None = None

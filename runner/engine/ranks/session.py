@@ -13,21 +13,20 @@ from functools import partial
 from pathlib import Path
 
 from runner.core.documents.problems import SuiteError
-from runner.core.results import CaseResult, ExitCode, Host, Outcome, Results
-from runner.core.results.listener import Listener
-from runner.engine.checkpoint import Checkpoint, Recorder, begin, unfinished
+from runner.core.results import CaseResult, ExitCode, Outcome, Results
+from runner.core.results.listener import Forwarder, Listener
+from runner.engine.checkpoint import Checkpoint, Recorder, begin, end, unfinished
 from runner.engine.interrupts import Stop
 from runner.engine.ranks.launcher import Launch
 from runner.engine.ranks.leader import GRACE, Leader
 from runner.engine.ranks.link import Link
 from runner.engine.ranks.member import UNHEARD, Member
-from runner.engine.world import World
 from runner.report import kinds, saved
 from runner.report.destinations import DEFAULT_JUNIT, Destinations
 from runner.report.outputs import DestinationError, Output
 from runner.suite.plan import Request
 
-Work = Callable[[Listener, World], tuple[Results, SuiteError | None]]
+Work = Callable[[Recorder], tuple[Results, SuiteError | None]]
 
 
 def run_as_rank(
@@ -46,17 +45,13 @@ def _lead(leader: Leader, request: Request, work: Work, destinations: Destinatio
     verdict, folder = ExitCode.BAD_INPUT, _folder(destinations)
     try:
         begin(destinations, request.suites, so_far())
-        checkpoint = Checkpoint(leader.finished_cases, lambda: destinations.write_so_far(so_far()))
-        leader.stop.watchers += [destinations.restore, checkpoint.tick]
-        refusal = _take_part(leader, request, work, folder, listener)[1]
-        results = leader.gather(listener)
-        leader.stop.watchers.remove(checkpoint.tick)
+        leader.stop.watchers.append(destinations.restore)
+        with Checkpoint(leader.finished_cases, lambda: destinations.write_so_far(so_far())).active(leader.stop):
+            refusal = _take_part(leader, request, work, folder, listener)[1]
+            results = leader.gather(listener)
         _discard_earlier(folder, heard={peer.rank for peer in leader.roster.peers if peer.heard})
-        results = destinations.write(results, leader.stop)
+        results = end(destinations, results, refusal, listener, leader.stop)
         verdict = results.exit_code
-        if refusal and verdict is ExitCode.BAD_INPUT:
-            raise refusal
-        listener.ended(results)
         return results
     finally:
         leader.dismiss(verdict)
@@ -87,41 +82,32 @@ def _follow(member: Member, request: Request, work: Work, destinations: Destinat
 def _take_part(
     member: Member, request: Request, work: Work, folder: Path | None, shown: Listener
 ) -> tuple[Results, SuiteError | None]:
-    teller = _Teller(member, shown)
-    recorder = Recorder(teller, member, request.strict, partial(_save, folder, member.rank))
+    sender = _CaseSender(member, shown)
+    recorder = Recorder(sender, member, request.strict, partial(_save, folder, member.rank))
     _save(folder, member.rank, recorder.so_far())
     member.join()
-    member.stop.watchers.append(recorder.checkpoint.tick)
-    own, refusal = work(recorder, member)
-    member.stop.watchers.remove(recorder.checkpoint.tick)
+    own, refusal = work(recorder)
     if refusal:
-        own = replace(own, cases=tuple(map(member.stamp, own.cases)), hosts=(member.host(Host(socket.gethostname())),))
-        for case in own.cases:
-            teller.forward(case)
+        sender.forward(own.cases[0])
     _save(folder, member.rank, own)
     member.tell("done", results=saved.render(replace(own, cases=())))
     return own, refusal
 
 
-class _Teller(Listener):
+class _CaseSender(Forwarder):
     """Sends each case to rank 0 as it finishes, so that it is kept even if this rank dies in the next."""
 
     def __init__(self, member: Member, shown: Listener) -> None:
-        self._member, self._shown = member, shown
-
-    def planned(self, cases: int) -> None:
-        self._shown.planned(cases)
+        super().__init__(shown)
+        self._member = member
 
     def started(self, name: str) -> None:
         self._member.tell("started", name=name)
-        self._shown.started(name)
-
-    def progress(self, name: str, text: str) -> None:
-        self._shown.progress(name, text)
+        super().started(name)
 
     def finished(self, result: CaseResult) -> None:
         if not self.forward(result):  # what an interruption means is known only once every rank is accounted for
-            self._shown.finished(result)
+            super().finished(result)
 
     def forward(self, result: CaseResult) -> bool:
         """Returns whether the case was interrupted."""
