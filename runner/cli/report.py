@@ -1,4 +1,3 @@
-import gc
 import os
 from argparse import Namespace
 from contextlib import suppress
@@ -7,6 +6,7 @@ from pathlib import Path
 
 from runner.cli.shared import destinations_from, refuse
 from runner.core.documents.problems import SuiteError
+from runner.core.process.collector import collector_paused
 from runner.core.results import ExitCode, Results
 from runner.core.secrets.redaction import Redactor
 from runner.report import fleet, kinds
@@ -16,15 +16,8 @@ from runner.report.outputs import DestinationError, Output
 from runner.report.saved import NotResults, load, merged_from
 
 
+@collector_paused()  # a cluster's results are a million objects with no cycles
 def main(arguments: Namespace) -> ExitCode:
-    gc.disable()  # a cluster's results are a million objects with no cycles, which it would scan again and again
-    try:
-        return _report(arguments)
-    finally:
-        gc.enable()
-
-
-def _report(arguments: Namespace) -> ExitCode:
     destinations = destinations_from(arguments)
     if saved := destinations.outputs.get("json"):
         saved.kind = kinds.ANY_RESULTS

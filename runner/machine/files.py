@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from runner.core.process.cgroups import read_or_empty
+
 ROOT = Path("/")
 
 
@@ -28,10 +30,7 @@ def glob(pattern: str) -> list[Path]:
 
 
 def read(path: str | Path) -> str:
-    try:
-        return (ROOT / path).read_text(errors="replace").strip()
-    except OSError:
-        return ""
+    return read_or_empty(ROOT / path)
 
 
 def link(path: Path) -> str:

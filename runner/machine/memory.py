@@ -2,28 +2,25 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
-# By the controller named in /proc/self/cgroup: its folder, the files of its limits and its use, and the
-# entries of memory.stat that the kernel can reclaim.
-CGROUPS = {
-    "": ("", ("memory.max", "memory.high"), "memory.current", ("inactive_file", "active_file")),
-    "memory": (
-        "memory",
-        ("memory.limit_in_bytes",),
-        "memory.usage_in_bytes",
-        ("total_inactive_file", "total_active_file"),
-    ),
+from runner.core.process.cgroups import control_groups, read_or_empty
+
+# For each version of cgroups, these are the files of a group's limits, the file of its usage, and the entries of
+# memory.stat that the kernel can reclaim.
+CGROUP_FILES = {
+    2: (("memory.max", "memory.high"), "memory.current", ("inactive_file", "active_file")),
+    1: (("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
 }
 
 
 def host_memory(root: Path = Path("/")) -> tuple[int, int]:
     """The limit and the free bytes: the machine's, or those of the tightest control group around this process."""
     machine = psutil.virtual_memory()
-    limits, frees = zip((machine.total, machine.available), *_control_groups(root), strict=True)
+    limits, frees = zip((machine.total, machine.available), *_limits_of_groups(root), strict=True)
     return min(limits), max(0, min(frees))
 
 
@@ -45,21 +42,11 @@ def capped(more: int) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_DATA, previous)
 
 
-def _control_groups(root: Path) -> Iterator[tuple[int, int]]:
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        for controller in CGROUPS.keys() & controllers.split(","):
-            mount, limits, usage, reclaimable = CGROUPS[controller]
-            own = Path(path.lstrip("/"))
-            for group in (own, *own.parents):  # in a container, only the last of these may exist
-                folder = root / "sys/fs/cgroup" / mount / group
-                if found := [int(text) for name in limits if (text := _read(folder / name)).isdigit()]:
-                    stat = dict(row.split() for row in _read(folder / "memory.stat").splitlines())
-                    used = int(_read(folder / usage) or 0) - sum(int(stat.get(key, 0)) for key in reclaimable)
-                    yield min(found), min(found) - max(0, used)
-
-
-def _read(path: Path) -> str:
-    with suppress(OSError):
-        return path.read_text().strip()
-    return ""
+def _limits_of_groups(root: Path) -> Iterator[tuple[int, int]]:
+    for version, folder in control_groups("memory", root):
+        limit_files, usage_file, reclaimable = CGROUP_FILES[version]
+        limits = [int(text) for name in limit_files if (text := read_or_empty(folder / name)).isdigit()]
+        if limits:
+            stat = dict(row.split() for row in read_or_empty(folder / "memory.stat").splitlines())
+            used = int(read_or_empty(folder / usage_file) or 0) - sum(int(stat.get(key, 0)) for key in reclaimable)
+            yield min(limits), min(limits) - max(0, used)

@@ -6,9 +6,9 @@ import subprocess
 import sys
 from contextlib import suppress
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
+from runner.core.process.command import python_command
 from runner.machine import files
 from runner.machine.device import Device
 
@@ -70,8 +70,7 @@ def _might_answer() -> bool:
 def _ask_nvml(question: str) -> dict[str, Any]:
     if not (_might_answer() and find_spec("pynvml")):
         return {}
-    program = Path(__file__).with_name("nvml.py")
-    command = [sys.executable, "-S", str(program), str(PATIENCE + 5), question, *map(str, filter(None, sys.path))]
+    command = python_command("from runner.machine.nvml import main; main()", PATIENCE + 5, question, flags=["-S"])
     try:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
         output = child.communicate(timeout=PATIENCE)[0]

@@ -130,11 +130,6 @@ def main() -> None:
     # Neither needs Python to be running, so both end a process that is stuck in the library.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.dump_traceback_later(float(sys.argv[1]), exit=True)
-    sys.path[:] = sys.argv[3:]
     import pynvml
 
     print(json.dumps({"survey": survey, "condition": condition}[sys.argv[2]](pynvml)), flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,15 +1,14 @@
 """Suite files to one plan."""
 
-import gc
 import hashlib
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from runner.accelerators.targets import read_target
 from runner.core.documents import limits
 from runner.core.documents.nodes import Node
 from runner.core.documents.problems import Problem, Problems, Source, SuiteError, quote, suggest
+from runner.core.process.collector import collector_paused
 from runner.core.secrets.redaction import Redactor
 from runner.suite.entries import Setting, read_entry, unused_models
 from runner.suite.files import Files, SuiteFile
@@ -26,7 +25,7 @@ def make_plan(request: Request, identified: bool = False, stopped: Callable[[], 
     """Read, validate, expand and select. Raises SuiteError with every problem found. `identified` sets `suite_id`."""
     redact = Redactor()
     redact.learn_words((*request.suites, *request.keywords, *request.tags, *request.targets))
-    with _no_collection():
+    with collector_paused():  # collecting would double the time that a large suite takes to read
         try:
             planner = _Planner(request, redact, Registry(stopped))
             cases, warnings = select(planner.cases(), request)
@@ -53,18 +52,6 @@ def _suite_id(roots: list[Node], cases: tuple[Case, ...]) -> str:
 
     selected = [(case.entry.check.name, f"{case.target}".partition(":")[0], case.parts) for case in cases]
     return hashlib.sha256(ascii((list(map(written, roots)), selected)).encode()).hexdigest()[:12]
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """A large suite is a million small objects and no garbage: collecting would double the time to read it."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class _Planner:

@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector from searching objects that will never be garbage."""
+"""Keeps Python's garbage collector from scanning objects that will never be garbage."""
 
 import gc
 from collections.abc import Iterator
@@ -6,11 +6,22 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def uncollected() -> Iterator[None]:
-    """For imports. Searching what they make, then and ever after, is a fifth of the time that they take."""
+def collector_paused() -> Iterator[None]:
+    """Pauses the collector, for work that makes a million small objects and no garbage."""
+    enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        gc.freeze()
-        gc.enable()
+        if enabled:
+            gc.enable()
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Hides what is imported within it from the collector for good. Scanning that takes a fifth of an import's time."""
+    with collector_paused():
+        try:
+            yield
+        finally:
+            gc.freeze()

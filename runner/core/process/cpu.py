@@ -5,8 +5,10 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-# By the controller named in /proc/self/cgroup, the files that hold a quota and its period.
-QUOTAS = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
+from runner.core.process.cgroups import control_groups, read_or_empty
+
+# For each version of cgroups, these files hold a CPU quota and its period.
+QUOTA_FILES = {2: ("cpu.max",), 1: ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
 MOST_ROUNDS = 10
 FAIR_SHARE = 0.8  # of its timeout: a worker that was free to run for less than this gets another round
 
@@ -64,13 +66,8 @@ def seconds_kept_waiting(pid: int) -> dict[str, float]:
 def _quota(root: Path) -> float:
     """In cores: that of the tightest control group around this process."""
     cores = math.inf
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            own = Path(path.lstrip("/"))
-            for controller in QUOTAS.keys() & controllers.split(","):
-                for folder in (root / "sys/fs/cgroup" / controller / group for group in (own, *own.parents)):
-                    with suppress(OSError):
-                        quota, period = " ".join((folder / name).read_text() for name in QUOTAS[controller]).split()
-                        cores = min(cores, int(quota) / int(period)) if quota.isdigit() else cores
+    for version, folder in control_groups("cpu", root):
+        numbers = " ".join(read_or_empty(folder / name) for name in QUOTA_FILES[version]).split()
+        if len(numbers) == 2 and numbers[0].isdigit():  # a group without a quota says `max` or -1
+            cores = min(cores, int(numbers[0]) / int(numbers[1]))
     return cores

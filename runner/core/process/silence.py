@@ -10,6 +10,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from runner.core.process.cgroups import read_or_empty
+
 INTERVAL = 0.1
 CHILDREN_INTERVAL = 1.0  # listing a process's children is slow
 LONGEST_GAP = 0.5  # between two looks; more means that this process was held up too
@@ -77,6 +79,4 @@ class SilenceTimer:
 
     def _read(self, name: str) -> str:
         """Only Linux has these files. Elsewhere its messages and its children are the only signs of life."""
-        with suppress(OSError):
-            return Path(f"/proc/{self._pid}/{name}").read_text(errors="replace")
-        return ""
+        return read_or_empty(Path(f"/proc/{self._pid}/{name}"))

@@ -16,21 +16,18 @@ from pathlib import Path
 from typing import IO, Any
 
 from runner.core.process.capture import Capture, unlink_while_open
+from runner.core.process.command import python_command
 from runner.core.process.cpu import thread_settings
 from runner.core.process.protocol import MARK, Ending, Reply
 from runner.core.process.signals import SHOW_STACK
 from runner.core.process.watchdog import STACK_GRACE, Patience, Watchdog
 from runner.core.reasons.trouble import Trouble
-from runner.core.resources import PACKAGE
 
 POLL = 0.05
 DYING, DYING_IN_A_HURRY = 10.0, 1.0  # seconds for a killed worker to go
 CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP")  # a process brings these on itself
 FAMILY_VARIABLE = "RUNNER_WORKER"  # inherited by whatever a worker starts, which is how strays are found
 DEFAULTS = {"PYTORCH_DEBUG_XPU_FALLBACK": "1"}  # read as torch loads; without it, a fallback does not name its op
-# The first path is this package's own, and serves only to import it: a user's folder may hold a `runner.py`.
-BOOT = "import sys; sys.path[:] = sys.argv[3:]; del sys.argv[3:]; import runner; del sys.path[0]; "
-BOOT += "from runner.worker.main import main; main()"
 NO_FOLDER = "there is no writable temporary folder; set TMPDIR to one"
 
 
@@ -59,9 +56,8 @@ class Worker:
         self._born = time.time()
         merged = {**DEFAULTS, **thread_settings(), **os.environ, **env, FAMILY_VARIABLE: str(self._folder)}
         merged["PYTHONIOENCODING"] = "utf-8:backslashreplace"
-        paths = [str(PACKAGE.parent), *filter(None, sys.path), str(PACKAGE.parent)]
         self._process = subprocess.Popen(
-            [sys.executable, "-u", "-c", BOOT, str(os.getpid()), str(self._stdout.path), *map(str, paths)],
+            python_command("from runner.worker.main import main; main()", os.getpid(), self._stdout.path, flags=["-u"]),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._stderr.file,

@@ -3,19 +3,17 @@
 import json
 import queue
 import subprocess
-import sys
 import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict
 from typing import IO, Any
 
+from runner.core.process.command import python_command
 from runner.core.process.protocol import CLOSE, LINGER, NEW_STORE
-from runner.core.resources import PACKAGE
 from runner.engine.ranks.launcher import Launch
 
 Message = dict[str, Any]
-BOOT = "import sys; sys.path[:] = sys.argv[2:]; from runner.worker.relay import main; main()"
 IMPORT_TIMEOUT = 60.0  # for the helper to import torch, on top of the patience
 
 
@@ -25,9 +23,8 @@ class Link:
         self._born = time.monotonic()
         self._why_broken = ""
         self.opened: float | None = None  # when the store was reached
-        paths = [*filter(None, sys.path), str(PACKAGE.parent)]
         self._process = subprocess.Popen(
-            [sys.executable, "-c", BOOT, json.dumps(asdict(launch)), *map(str, paths)],
+            python_command("from runner.worker.relay import main; main()", json.dumps(asdict(launch))),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
