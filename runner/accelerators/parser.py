@@ -42,7 +42,9 @@ def normalised(spec: str) -> str:
 
 
 def _category(config: Config) -> str:
-    return "cpu" if config is None else "gpu" if isinstance(config, GpuConfig) else "tpu"
+    if config is None:
+        return "cpu"
+    return "gpu" if isinstance(config, GpuConfig) else "tpu"
 
 
 def _gcp_answer(spec: str) -> Config:

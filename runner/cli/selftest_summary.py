@@ -4,7 +4,7 @@ from typing import Any
 
 from runner.core.process.faults import FAULTS, ONE_OP, ONE_OP_DESCRIPTION
 from runner.core.results import ExitCode
-from runner.engine.selftest import FaultResult, Trial, Verdict
+from runner.engine.selftest import FaultOutcome, FaultResult, Trial
 from runner.report.text import VERDICTS, tally
 
 # What a suite lacks if no case of it meets the fault.
@@ -26,10 +26,11 @@ def lines(trial: Trial) -> list[str]:
     for case in trial.healthy.cases:
         if case.outcome.bad:
             text.append(f"  {case.outcome.value.upper()} {case.name}: {case.message.partition(chr(10))[0]}")
-            text += [f"    rerun {case.rerun}"] if case.rerun else []
+            if case.rerun:
+                text.append(f"    rerun {case.rerun}")
     for finding in trial.findings:
-        caught = finding.verdict is Verdict.CAUGHT
-        label = finding.verdict.value if caught else finding.verdict.value.upper()
+        caught = finding.outcome is FaultOutcome.CAUGHT
+        label = finding.outcome.value if caught else finding.outcome.value.upper()
         text += ["", f"{label}  {finding.fault} on {finding.target}: {DESCRIPTIONS[finding.fault]}"]
         if finding.fault == ONE_OP:
             text.append(f"  named      {len(finding.caught_by)} of {len(finding.caught_by | finding.missed_by)} ops")
@@ -51,7 +52,7 @@ def data(trial: Trial) -> dict[str, Any]:
                 "fault": finding.fault,
                 "description": DESCRIPTIONS[finding.fault],
                 "target": finding.target,
-                "verdict": finding.verdict.value,
+                "verdict": finding.outcome.value,
                 "caught_by": finding.caught_by,
                 "missed_by": finding.missed_by,
             }
@@ -62,7 +63,7 @@ def data(trial: Trial) -> dict[str, Any]:
 
 def _fix(finding: FaultResult) -> str:
     remedy = REMEDIES.get(finding.fault, ANY_REMEDY)
-    if finding.verdict is Verdict.NOT_EXERCISED:
+    if finding.outcome is FaultOutcome.NOT_EXERCISED:
         return f"no passing case does the work that this fault spoils; {remedy}"
     return f"tighten or remove the `tolerance` of these cases; if they have none, {remedy}"
 
@@ -72,7 +73,9 @@ def _conclusion(trial: Trial) -> str:
         return "before every fault was tried"
     if not trial.findings:
         return "no case passes on a device, so no fault was tried"
-    verdicts = [finding.verdict for finding in trial.findings]
-    parts = [f"{verdicts.count(Verdict.CAUGHT)} of {len(verdicts)} faults caught"]
-    parts += [f"{verdicts.count(v)} {v.value}" for v in (Verdict.ESCAPED, Verdict.NOT_EXERCISED) if v in verdicts]
+    outcomes = [finding.outcome for finding in trial.findings]
+    parts = [f"{outcomes.count(FaultOutcome.CAUGHT)} of {len(outcomes)} faults caught"]
+    parts += [
+        f"{outcomes.count(v)} {v.value}" for v in (FaultOutcome.ESCAPED, FaultOutcome.NOT_EXERCISED) if v in outcomes
+    ]
     return ", ".join(parts) + ("" if trial.healthy.ok else "; the suite does not pass even with no fault")

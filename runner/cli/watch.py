@@ -13,7 +13,7 @@ from runner.report.outputs import Output
 
 
 def main(arguments: Namespace) -> ExitCode:
-    command = arguments.job[arguments.job[:1] == ["--"] :]
+    command = arguments.job[1:] if arguments.job[:1] == ["--"] else arguments.job
     if not command:
         return refuse("give the job's command after --, as in: runner watch -- python train.py")
     if launch := detect(os.environ):  # each rank watches by itself, and one's pass must not replace another's failure

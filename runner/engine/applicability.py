@@ -49,7 +49,9 @@ def _found(
     if fact == "available":
         return opened.facts.get("available")
     capability = opened.facts.get("capability")
-    return [capability] if capability else [] if opened.usable else None
+    if capability:
+        return [capability]
+    return [] if opened.usable else None
 
 
 def _families(case: Case, target: Target) -> list[str] | None:

@@ -12,12 +12,13 @@ from runner.engine.supervisor import Supervisor
 from runner.suite.plan import Case, Plan
 from runner.suite.registry import Scope
 
-LONGEST = 2.0  # seconds for a soak: a planted fault does not wait for the device to warm up
+# A soak is cut to this many seconds, as a planted fault does not wait for the device to warm up.
+MAX_SECONDS = 2.0
 
 
-class Verdict(str, Enum):
+class FaultOutcome(str, Enum):
     CAUGHT = "caught"
-    ESCAPED = "escaped"  # it struck, and no case failed
+    ESCAPED = "escaped"  # the fault was triggered, and no case failed
     NOT_EXERCISED = "not exercised"  # no case does the work that it would spoil
 
 
@@ -31,10 +32,12 @@ class FaultResult:
     missed_by: dict[str, str]  # case -> its outcome: passed, or an error or a softened failure, which prove nothing
 
     @property
-    def verdict(self) -> Verdict:
+    def outcome(self) -> FaultOutcome:
         if self.fault == ONE_OP and self.missed_by:  # each op must be caught
-            return Verdict.ESCAPED
-        return Verdict.CAUGHT if self.caught_by else Verdict.ESCAPED if self.missed_by else Verdict.NOT_EXERCISED
+            return FaultOutcome.ESCAPED
+        if self.caught_by:
+            return FaultOutcome.CAUGHT
+        return FaultOutcome.ESCAPED if self.missed_by else FaultOutcome.NOT_EXERCISED
 
 
 @dataclass(frozen=True)
@@ -51,17 +54,17 @@ class Trial:
             return self.healthy.exit_code
         if not self.findings:
             return ExitCode.NOTHING_VERIFIED
-        return ExitCode.OK if all(f.verdict is Verdict.CAUGHT for f in self.findings) else ExitCode.FAILED
+        return ExitCode.OK if all(f.outcome is FaultOutcome.CAUGHT for f in self.findings) else ExitCode.FAILED
 
 
 def run_trial(plan: Plan, listener: Listener, stop: Stop) -> Trial:
-    """Two runs, each with one worker for a target: a healthy one that finds what to try, and one for all the faults."""
+    """Runs the cases healthy, to learn which faults each can trigger, and then again under each of those faults."""
 
     def run(cases: Iterable[Case]) -> Results:
         return Supervisor(replace(plan, cases=tuple(cases)), listener, stop).run()
 
     # The faults spoil one device's arithmetic, so they are nothing to a check of the links between devices.
-    cases = [shortened(case, LONGEST) for case in plan.cases if case.entry.check.scope is not Scope.GROUP]
+    cases = [shortened(case, MAX_SECONDS) for case in plan.cases if case.entry.check.scope is not Scope.GROUP]
     healthy = run(map(_surveyed, cases))
     passed = [result for result in healthy.cases if result.outcome is Outcome.PASSED and result.target]
     indices = {str(result.target).partition(":")[2] for result in passed}
@@ -78,12 +81,11 @@ def run_trial(plan: Plan, listener: Listener, stop: Stop) -> Trial:
     for (planted, before), case in zip(pairs, tried, strict=True):
         fault, _, op = planted.partition(":")
         after, finding = faulty[plan.redact(case.name)], findings[before.target, fault]
-        if op:
-            named = after.outcome is Outcome.FAILED and after.values.get("op") == op
+        if op and after.outcome is Outcome.FAILED and after.values.get("op") == op:
+            finding.caught_by[f"{op} in {before.name}"] = after.message
+        elif op:
             outcome = "failed without naming it" if after.outcome is Outcome.FAILED else after.outcome.value
-            (finding.caught_by if named else finding.missed_by)[f"{op} in {before.name}"] = (
-                after.message if named else outcome
-            )
+            finding.missed_by[f"{op} in {before.name}"] = outcome
         elif after.outcome is not Outcome.FAILED:
             finding.missed_by[before.name] = after.outcome.value
         elif fault in after.values.get(EXERCISED, ()):
@@ -97,7 +99,7 @@ def _surveyed(case: Case) -> Case:
 
 
 def _one_case_for_each_op(passed: list[CaseResult]) -> dict[tuple[str | None, str], CaseResult]:
-    """By target and op, the first case that runs it. A lazy device checks no op by default, so it gets none."""
+    """Returns the first case that runs each op on each target. A lazy device checks no op by default, and gets none."""
     found: dict[tuple[str | None, str], CaseResult] = {}
     for result in passed:
         for op in result.values.get(EXERCISED_OPS, ()) if result.values.get("ops") else ():
@@ -106,7 +108,7 @@ def _one_case_for_each_op(passed: list[CaseResult]) -> dict[tuple[str | None, st
 
 
 def shortened(case: Case, seconds: float) -> Case:
-    """The case with its duration, if it has one, cut to that many seconds."""
+    """Returns the case with its duration, if it has one, cut to that many seconds."""
     option = case.entry.check.duration_option
     if option and case.entry.check.lasts(case.options) > seconds:
         return replace(case, options=case.options | {option: seconds})
@@ -114,7 +116,7 @@ def shortened(case: Case, seconds: float) -> Case:
 
 
 def _with_fault(case: Case, fault: str) -> Case:
-    """What it needs has passed already. A retry would only meet the same fault."""
+    """Returns the case with a fault planted. Its `needs` have passed already, and a retry would meet the same fault."""
     return replace(
         case, entry=replace(case.entry, name=f"{fault}: {case.entry.name}", fault=fault, needs=(), retries=0)
     )

@@ -24,7 +24,7 @@ OF_SOFTWARE = ("framework", "compile", "train", "memory", "tpu-runtime", "tpu-or
 OF_HARDWARE = (Blame.TRANSIENT, Blame.DEVICE)
 CLEARED: dict[Any, Trouble] = {Blame.MODEL: Trouble.MODEL, Blame.SETTING: Trouble.SETUP}
 COUNTED = ("accelerator", "count", "devices")  # the values of `detect` that change when a device is hidden
-PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "_addmm_activation")
+MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_addmm_activation")
 
 
 def of_reply(case: Case, reply: Reply) -> str:
@@ -127,7 +127,7 @@ def subject(case: Case, values: Mapping[str, Any]) -> str:
     if isinstance(values.get("fault"), str):
         return str(values["fault"])
     op = str(values.get("op", "")).removeprefix("aten.")
-    what = "matmul" if op in PRODUCTS else op or case.options.get("family") or case.entry.name
+    what = "matmul" if op in MATMULS else op or case.options.get("family") or case.entry.name
     dtype = values.get("dtype") or case.options.get("dtype")
     return f"{dtype} {what}" if isinstance(dtype, str) else str(what)
 

@@ -37,7 +37,9 @@ def nvidia() -> tuple[dict[str, Any], list[Device]]:
         cards.append(Device("cuda", f"NVIDIA GPU {device.id} at {device.address}", withheld=withheld))
     if on_bus and all(device.driver in ("", "nouveau") for device in on_bus):
         answer.setdefault("error", "Driver Not Loaded")
-    return answer, cards or [Device("cuda", "NVIDIA GPU")] * ("error" in answer or given)
+    if not cards and ("error" in answer or given):
+        cards.append(Device("cuda", "NVIDIA GPU"))
+    return answer, cards
 
 
 def condition() -> dict[str, Any]:
@@ -47,8 +49,12 @@ def condition() -> dict[str, Any]:
 
 def users() -> dict[str, str]:
     """Who computes on each card that is in use, by its UUID. A container sees the host's process numbers, or none."""
-    busy = ((card["uuid"], card["processes"]) for card in condition().get("cards", ()) if card.get("processes"))
-    return {uuid: f"in use by process {pids[0]}" + f" and {len(pids) - 1} more" * bool(pids[1:]) for uuid, pids in busy}
+    found = {}
+    for card in condition().get("cards", ()):
+        if pids := card.get("processes"):
+            more = f" and {len(pids) - 1} more" if len(pids) > 1 else ""
+            found[card["uuid"]] = f"in use by process {pids[0]}{more}"
+    return found
 
 
 def off_the_bus() -> list[str]:

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from runner.core.units import counted
+
 # NVML's errors for what a card or a driver does not record: unsupported, no such call, no such version of it.
 NOT_KEPT = (3, 13, 25)
 RECOVERY_ACTION = 230  # a field that drivers have from 570
@@ -116,7 +118,7 @@ def _examine(nvml: Any, card: Any, found: dict[str, Any]) -> None:
     errors = {
         "failed to remap a memory row": remap_failed,
         "has too many SRAM errors": sram and sram.bThresholdExceeded,
-        f"has {uncorrected} uncorrected ECC error{'s' * (uncorrected != 1)}": uncorrected,
+        f"has {counted(uncorrected, 'uncorrected ECC error')}": uncorrected,
         "needs a reset to remap a memory row": remap_pending,
         "needs a reset to retire a memory page": ask("nvmlDeviceGetRetiredPagesPendingStatus"),
         f"needs {RECOVERIES.get(action)}": action in RECOVERIES,

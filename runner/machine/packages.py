@@ -38,7 +38,9 @@ def torch_build() -> str | None:
         return f"rocm {found['hip']}"
     if "cuda" in found:
         return f"cuda {found['cuda']}"
-    return "xpu" if found else "cpu" if source else None
+    if found:
+        return "xpu"
+    return "cpu" if source else None
 
 
 def conflicts(installed: dict[str, str]) -> list[str]:

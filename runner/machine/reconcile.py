@@ -41,7 +41,8 @@ def weigh(findings: list[DeviceGap], whole_machine: bool, family: str) -> tuple[
     for finding in findings:
         own, idle = finding.family == family, family in ("cpu", "xla")
         if not whole_machine:
-            warnings += [finding] * (own and finding.gap in (Gap.BROKEN, Gap.FAULTY))
+            if own and finding.gap in (Gap.BROKEN, Gap.FAULTY):
+                warnings.append(finding)
         elif finding.gap is Gap.BROKEN and (own or idle):  # beside another vendor's GPU it warns: a build serves one
             failures.append(finding)
         elif finding.gap is not Gap.INTEGRATED or idle:

@@ -12,7 +12,8 @@ from runner.report.text import figure, named, quantity, some
 
 RATE_MOVED = 0.10
 ERROR_MOVED = 2.0  # times, either way
-NEGLIGIBLE = 0.01  # of the limit: below this, an error's moves are rounding luck
+# An error below this share of its limit changes by rounding alone, so its changes are not reported.
+NEGLIGIBLE = 0.01
 KINDS = ("failing", "lost", "fixed", "fact", "error", "rate")  # in the order shown
 
 Item = TypeVar("Item")

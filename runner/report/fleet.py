@@ -10,7 +10,7 @@ from runner.core.documents.problems import Problem, Source, SuiteError, quote
 from runner.core.encoding import NotText, decode
 from runner.core.reasons.trouble import Trouble
 from runner.core.results import CaseResult, Host, Outcome, Results
-from runner.report.states import State, Verdict, verdict
+from runner.report.states import NodeStatus, State, verdict
 
 SILENT_HOST = "silent-host"  # the check of the error that stands in for a host's fresh results
 HOST_NAME = re.compile(r"\w[\w.-]*")
@@ -27,7 +27,7 @@ class Node:
     started: datetime | None = None  # its latest run
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> NodeStatus:
         return verdict(self.cases)
 
 
@@ -36,9 +36,8 @@ def nodes(results: Results) -> list[Node]:
     names = {host.place: host.name for host in results.hosts}
     for host in results.hosts:
         node = found.setdefault(host.name, Node(host.name))
-        node.started = max(
-            filter(None, [node.started, _time(host.started or results.started * (not host.run))]), default=None
-        )
+        started = host.started if host.started or host.run else results.started
+        node.started = max(filter(None, [node.started, _time(started)]), default=None)
     for case in results.cases:
         name = names.get(case.place, "")
         found.setdefault(name, Node(name)).cases.append(case)
@@ -68,7 +67,7 @@ def read_hosts(path: str) -> list[str]:
     for number, line in enumerate(source.lines):
         for word in re.finditer(r"[^\s,]+", line.partition("#")[0]):
             if not HOST_NAME.fullmatch(word[0]):
-                advice = "; expand a range with `scontrol show hostnames`" * ("[" in word[0])
+                advice = "; expand a range with `scontrol show hostnames`" if "[" in word[0] else ""
                 raise SuiteError(
                     [Problem(source, f"{quote(word[0])} is not a host's name{advice}", number, word.start())]
                 )
@@ -120,7 +119,8 @@ def _marked(part: Results, old: dict[str, str]) -> Results:
 
 def _without_silence(part: Results, keep_missing: bool, keep_old: bool) -> Results:
     """What an earlier merge said of silent hosts is found anew."""
-    stale = ("missing-results",) * (not keep_missing) + ("old-results",) * (not keep_old)
+    kept = {"missing-results": keep_missing, "old-results": keep_old}
+    stale = tuple(name for name, keep in kept.items() if not keep)
     cases = tuple(case for case in part.cases if not (case.check == SILENT_HOST and case.name.startswith(stale)))
     if len(cases) == len(part.cases):
         return part

@@ -107,12 +107,18 @@ def where(hosts: Iterable[Host]) -> str:
     return some(told)
 
 
+def number_ranges(numbers: Iterable[int]) -> list[str]:
+    """Returns each run of consecutive numbers as text, such as `0-2` and `5`."""
+    runs = groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return [f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans]
+
+
 def _in_run(run: str, names: dict[int | None, str]) -> str:
     ranks = sorted(rank for rank in names if rank is not None)
     machines = some(list(dict.fromkeys(filter(None, names.values()))), 2)
     if not ranks:
         return run or machines
-    spans = ([rank for _, rank in span] for _, span in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]))
-    numbers = [f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans]
+    numbers = number_ranges(ranks)
     listed = ", ".join(numbers[:8]) + (f", ... {len(ranks):,} in all" if numbers[8:] else "")
     return f"rank{'s' if ranks[1:] else ''} {listed}" + (f" ({machines})" if machines else "") + (run and f" @{run}")

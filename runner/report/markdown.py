@@ -49,7 +49,7 @@ def _blocks(results: Results) -> Iterator[str]:
     if len(groups) > MAX_ROWS:
         yield f"\nAnd {len(groups) - MAX_ROWS:,} more."
     for title, hosts in standings(results).items():
-        yield f"\n### {title}\n" + "\nNone." * (not hosts)
+        yield f"\n### {title}\n" if hosts else f"\n### {title}\n\nNone."
         yield from (f"- {_code(name)} {_code(why)}" for name, why in hosts[:MAX_ROWS])
         if len(hosts) > MAX_ROWS:
             yield f"\nAnd {len(hosts) - MAX_ROWS:,} more."

@@ -111,9 +111,8 @@ def merge(parts: list[Results]) -> Results:
         hosts += own_hosts
         cases += own_cases
     signals = [part.stopped for part in parts if part.stopped]
-    if any(
-        case.check in (MISSING, LOST_RANK, UNFINISHED) for case in cases
-    ):  # a launcher answers a rank's death by terminating the others
+    # A launcher answers a rank's death by terminating the others.
+    if any(case.check in (MISSING, LOST_RANK, UNFINISHED) for case in cases):
         signals = [signal for signal in signals if signal is not ExitCode.TERMINATED]
     return Results(
         tuple(cases),
@@ -196,7 +195,8 @@ def _runs_in(part: Results) -> Iterator[_Run]:
     """Undo an earlier merge, so that merging in steps gives what merging at once does."""
     runs: dict[str, _Run] = defaultdict(_Run)
     for host in part.hosts:
-        runs[host.run].hosts[host.rank] = replace(host, run="", started=host.started or part.started * (not host.run))
+        started = host.started if host.started or host.run else part.started
+        runs[host.run].hosts[host.rank] = replace(host, run="", started=started)
     for case in part.cases:
         if case.check not in (MISSING, OTHER_SUITE):
             bare = replace(case, name=case.name.removesuffix(f"@{case.run}"), run="") if case.run else case

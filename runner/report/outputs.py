@@ -132,7 +132,7 @@ class Output:
         with self._writing:
             if self._is_taken():
                 # node_exporter reads every *.prom file, and refuses a series that two of them hold.
-                self.path = _create_beside(self.path + ".other" * (self.kind is METRICS))
+                self.path = _create_beside(f"{self.path}.other" if self.kind is METRICS else self.path)
             _replace(Path(os.path.realpath(self.path)), data)
             if self._expected is not None:
                 self._expected, self._written = data[:HEAD], data

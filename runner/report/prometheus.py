@@ -87,7 +87,8 @@ def _of_case(case: CaseResult, host: str) -> Iterator[Sample]:
         yield "runner_case_duration_seconds", labels, case.seconds
     error, limit = number(case.values.get("error")), number(case.values.get("limit"))
     if limit is not None and "error" in case.values:  # an error of None stands for NaN, which no limit allows
-        yield "runner_case_error_ratio", labels, 0 if error == 0 else error / limit if error and limit else math.inf
+        ratio = error / limit if error and limit else math.inf
+        yield "runner_case_error_ratio", labels, 0 if error == 0 else ratio
     for key, rate in rates(case).items():
         if key == "tflops":
             yield "runner_case_flops_per_second", labels, rate * 1e12

@@ -8,6 +8,8 @@ from enum import IntEnum
 from runner.core.reasons.blame import Blame
 from runner.core.reasons.trouble import PROOF, Trouble
 from runner.core.results import CaseResult, Outcome
+from runner.core.units import counted
+from runner.report.groups import number_ranges
 from runner.report.text import printable
 
 LINE_BYTES = 79  # with its end, the 80 that node-problem-detector keeps
@@ -55,7 +57,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class NodeStatus:
     state: State
     reason: str
 
@@ -68,26 +70,26 @@ class Verdict:
         return text.decode()
 
 
-def verdict(cases: Sequence[CaseResult]) -> Verdict:
-    """Of one node's cases."""
+def verdict(cases: Sequence[CaseResult]) -> NodeStatus:
+    """Returns the status of a node from all its cases."""
     # `detect` says least about a device that another case found bad too.
     told = filter(None, map(finding, sorted(cases, key=lambda case: case.check == "detect")))
     found = sorted(told, key=lambda one: WORST_FIRST.index(one.state))
     passed = [case for case in cases if case.outcome is Outcome.PASSED]
     if found and found[0].state is not State.WARNING:
-        return Verdict(found[0].state, _reason([one for one in found if one.state is not State.WARNING]))
+        return NodeStatus(found[0].state, _reason([one for one in found if one.state is not State.WARNING]))
     if not any(case.target for case in passed) and (not passed or any(case.target for case in cases)):
         skipped = next((f": {_first_line(case.message)}" for case in cases if case.target and case.message), "")
-        return Verdict(State.UNKNOWN, f"nothing was verified{skipped}")
+        return NodeStatus(State.UNKNOWN, f"nothing was verified{skipped}")
     if found:
-        return Verdict(State.WARNING, _reason(found))
+        return NodeStatus(State.WARNING, _reason(found))
     devices = _named(device for case in passed for device in case.devices)
-    return Verdict(State.OK, f"{len(passed)} case{'s' * (len(passed) > 1)} passed{devices and f' on {devices}'}")
+    return NodeStatus(State.OK, f"{counted(len(passed), 'case')} passed{devices and f' on {devices}'}")
 
 
 def finding(case: CaseResult) -> Finding | None:
-    """What a case has against its node, or leaves in doubt."""
-    trouble = case.trouble or (_untold(case) if case.outcome.bad else "")
+    """Returns what a case has against its node or leaves in doubt, if anything."""
+    trouble = case.trouble or (_inferred_trouble(case) if case.outcome.bad else "")
     if case.outcome.bad or trouble in IN_DOUBT:
         words = WORDS.get(trouble, "{device} {subject}: {message}") if case.suite != "runner" else "{message}"
         message = _first_line(case.message)
@@ -111,8 +113,8 @@ def finding(case: CaseResult) -> Finding | None:
     return None
 
 
-def _untold(case: CaseResult) -> Trouble:
-    """For results that name no trouble: those of a watched job, and those that release 0.1 saved."""
+def _inferred_trouble(case: CaseResult) -> Trouble:
+    """Returns the trouble of a case that names none: one of a watched job, or one that release 0.1 saved."""
     from runner.machine.diagnose.rules import rules
 
     blame, diagnosed = case.values.get("blame"), {diagnosis.rule for diagnosis in case.diagnoses}
@@ -150,14 +152,7 @@ def _named(devices: Iterable[str]) -> str:
             indices[f"{family}:"].add(int(index))
         else:
             indices.setdefault(device, set())
-    return ",".join(family + _spans(numbers) for family, numbers in indices.items())
-
-
-def _spans(numbers: set[int]) -> str:
-    firsts, lasts = (sorted(n for n in numbers if n + step not in numbers) for step in (-1, 1))
-    return ",".join(
-        f"{first}-{last}" if last > first else str(first) for first, last in zip(firsts, lasts, strict=True)
-    )
+    return ",".join(family + ",".join(number_ranges(numbers)) for family, numbers in indices.items())
 
 
 def _first_line(text: str) -> str:

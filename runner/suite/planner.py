@@ -104,7 +104,9 @@ class _Planner:
             for node in suite.entries:
                 fields = node.value if isinstance(node.value, dict) else {}
                 own = fields.get("targets", fields.get("target"))
-                width = 1 if "accelerator" in fields else len(own.items) if own else targets
+                width = len(own.items) if own else targets
+                if "accelerator" in fields:
+                    width = 1
                 total += max(1, width * math.prod(len(fields[key].items) for key in AXES if key in fields))
                 if total > limits.MAX_CASES:
                     raise self.problems.refuse(node.problem(limits.TOO_MANY_CASES))

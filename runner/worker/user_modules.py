@@ -1,4 +1,4 @@
-"""Import the user's modules, of which two folders may each hold one of the same name."""
+"""Imports the user's modules. Two suites' folders may each hold a module of the same name."""
 
 import sys
 from collections.abc import Iterable
@@ -8,34 +8,35 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 _OWN_PATH = tuple(sys.path)
-_lent: set[str] = set()  # the folders that were put on the path here
+_added_folders: set[str] = set()  # the folders that were put on the path here
 
 
 def make_importable(folders: list[str], reference: str) -> None:
-    """Put the folders first on the path, and forget each module whose name now means another file."""
+    """Puts the folders first on the path, and forgets each module whose name now means another file."""
     path = _with(folders, sys.path)
     stale = _found_elsewhere(path, reference)
     for name in [name for name in sys.modules if name.partition(".")[0] in stale]:
         del sys.modules[name]
-    _lent.update(folders)
+    _added_folders.update(folders)
     sys.path[:] = path
 
 
 def switch_to(folders: list[str], reference: str) -> bool:
-    """Take the earlier folders off the path, if nothing was imported from them that these would not give as well.
+    """Puts these folders in the place of the earlier ones on the path, and returns whether that was possible.
 
-    Otherwise only a new process will do: a module cannot be unloaded, and one that registers an op fails to load twice.
+    It is not if a module was imported that these folders would not give too. Only a new process will do then: a module
+    cannot be unloaded, and one that registers an op fails to load twice.
     """
     path = _with(folders, _OWN_PATH)
-    if not _lent.union(_OWN_PATH).issuperset(sys.path) or _found_elsewhere(path, reference):
+    if not _added_folders.union(_OWN_PATH).issuperset(sys.path) or _found_elsewhere(path, reference):
         return False
-    _lent.update(folders)
+    _added_folders.update(folders)
     sys.path[:] = path
     return True
 
 
 def locate(module: str, folder: str | None) -> tuple[list[str], str]:
-    """The folders and the name under which a check's module, or its .py file, is imported."""
+    """Returns the folders and the name under which a check's module, or its .py file, is imported."""
     if folder and module.endswith(".py"):
         file = Path(folder, module)
         return [str(file.parent)], file.stem
@@ -54,7 +55,10 @@ def _with(folders: list[str], path: Iterable[str]) -> list[str]:
 
 
 def _found_elsewhere(path: list[str], reference: str) -> set[str]:
-    """What this path finds elsewhere, of the reference's module and those imported since the user's first."""
+    """Returns the imported modules for which `path` gives another file than `sys.path` does.
+
+    It considers the module that `reference` names, and all that were imported since the user's first.
+    """
     earlier = _before_the_users()
     if path == sys.path:
         return set()
@@ -72,6 +76,6 @@ def _top_level() -> set[str]:
 
 
 def _place(name: str, path: list[str]) -> object:
-    """A folder with no `__init__.py` has no file, and may lie in several places."""
+    """Returns a module's file or, for a namespace package, its folders."""
     spec = PathFinder.find_spec(name, path)
     return spec and (spec.origin or list(spec.submodule_search_locations or ()))

@@ -136,7 +136,10 @@ class _Builder:
             if kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
                 depth -= 1
                 continue
-            entries = entries + 1 if depth == 2 else 0 if depth == 1 else entries
+            if depth == 1:
+                entries = 0
+            elif depth == 2:
+                entries += 1
             if kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
                 depth += 1
             if depth > limits.MAX_DEPTH:

@@ -24,7 +24,9 @@ class Node:
     @property
     def items(self) -> list["Node"]:
         """The node as a list: one value is as good as a list of one."""
-        return self.value if isinstance(self.value, list) else [] if self.null else [self]
+        if isinstance(self.value, list):
+            return self.value
+        return [] if self.null else [self]
 
     def key(self, name: str) -> "Node":
         return (self.keys or {}).get(name, self)

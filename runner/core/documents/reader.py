@@ -89,7 +89,9 @@ class Reader:
             return [self.plain(item) for item in node.value]
         if isinstance(node.value, dict):
             return {key: self.plain(item) for key, item in node.value.items()}
-        return None if node.null else scalars.untyped(node.value) if node.plain and node.value else node.value
+        if node.null:
+            return None
+        return scalars.untyped(node.value) if node.plain and node.value else node.value
 
     def path(self, text: str) -> str:
         path = self.folder / os.path.expanduser(text)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
@@ -191,9 +193,9 @@ def _wanted(schema: Schema) -> str:
 
 
 def _noun(node: Node) -> str:
-    return (
-        quote(node.value) if isinstance(node.value, str) else "a list" if isinstance(node.value, list) else "a mapping"
-    )
+    if isinstance(node.value, str):
+        return quote(node.value)
+    return "a list" if isinstance(node.value, list) else "a mapping"
 
 
 def _complaint(error: ValidationError, name: str) -> str:

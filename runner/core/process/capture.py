@@ -1,11 +1,13 @@
-"""A worker's output stream, kept in a file: a pipe would fill, and grandchildren would hold it open."""
+"""Captures a worker's output in a file. A pipe would fill up, and the worker's children would hold it open."""
 
 import os
 from contextlib import suppress
 from pathlib import Path
 
-KEPT = 8192  # bytes from each end of a case's output
-SPILL = 2**24  # the file is emptied at this size, so that a model that prints for ever cannot fill the disk
+# This many bytes are kept from the start of a case's output, and as many from its end.
+KEPT_BYTES = 8192
+# The file is emptied at this size, so that a model that prints for ever cannot fill the disk.
+MAX_FILE_BYTES = 2**24
 
 
 class Capture:
@@ -18,22 +20,23 @@ class Capture:
         self._total = 0
 
     def absorb(self) -> None:
+        """Reads the new output, of which only the start and the end are kept in memory."""
         size = os.fstat(self.file.fileno()).st_size
         if size <= self._read:
             return
         file = self._reader
         file.seek(self._read)
-        self._head += file.read(min(KEPT - len(self._head), size - self._read))
-        file.seek(max(file.tell(), size - KEPT))
-        self._tail = (self._tail + file.read(size - file.tell()))[-KEPT:]
+        self._head += file.read(min(KEPT_BYTES - len(self._head), size - self._read))
+        file.seek(max(file.tell(), size - KEPT_BYTES))
+        self._tail = (self._tail + file.read(size - file.tell()))[-KEPT_BYTES:]
         self._total += size - self._read
         self._read = size
-        if size > SPILL:
+        if size > MAX_FILE_BYTES:
             self.file.truncate(0)
             self._read = 0
 
     def take(self) -> str:
-        """What was written since the last call, its middle left out if it is long."""
+        """Returns what was written since the last call, without its middle if it is long."""
         self.absorb()
         left_out = self._total - len(self._head) - len(self._tail)
         gap = f"\n[... {left_out:,} bytes left out ...]\n".encode() if left_out else b""
@@ -47,6 +50,6 @@ class Capture:
 
 
 def unlink_while_open(path: Path) -> None:
-    """Remove the name of a file that its writer has opened. A model may print a secret, which a kill must not leave."""
+    """Removes the name of a file that its writer has opened, so that a kill leaves no printed secret on disk."""
     with suppress(OSError):  # Windows cannot do this
         path.unlink()

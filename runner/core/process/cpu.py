@@ -1,4 +1,4 @@
-"""How much of the processor a worker really gets, in a container or beside other work."""
+"""Measures how much of the processor a worker really gets, in a container or beside other work."""
 
 import math
 import os
@@ -9,8 +9,9 @@ from runner.core.process.cgroups import control_groups, read_or_empty
 
 # For each version of cgroups, these files hold a CPU quota and its period.
 QUOTA_FILES = {2: ("cpu.max",), 1: ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
-MOST_ROUNDS = 10
-FAIR_SHARE = 0.8  # of its timeout: a worker that was free to run for less than this gets another round
+# A worker that was free to run for less than this share of its timeout gets another round, up to MAX_ROUNDS in all.
+FAIR_SHARE = 0.8
+MAX_ROUNDS = 10
 
 
 class Allowance:
@@ -24,47 +25,49 @@ class Allowance:
         self._before: dict[str, float] | None = None
 
     def is_spent(self, elapsed: float) -> bool:
-        """Asked often. Most calls of a worker end before the first time, and are spared a look at its threads."""
+        """Returns whether the time is up. Most requests end before the first call, so no thread is read until then."""
         if self._before is None:
             self._before = seconds_kept_waiting(self._pid)
         if elapsed <= self._rounds * self._timeout:
             return False
-        before, now = self._before, seconds_kept_waiting(self._pid).items()
-        waited = max((seconds - before.get(thread, 0) for thread, seconds in now), default=0)
-        if self._rounds == MOST_ROUNDS or elapsed - waited > FAIR_SHARE * self._timeout:
+        waits = seconds_kept_waiting(self._pid)
+        waited = max((seconds - self._before.get(thread, 0) for thread, seconds in waits.items()), default=0)
+        if self._rounds == MAX_ROUNDS or elapsed - waited > FAIR_SHARE * self._timeout:
             return True
         self._rounds += 1
         return False
 
     def __str__(self) -> str:
-        busy = f" ({self._rounds * self._timeout:g} s in all, as the host is busy)"
-        return f"{self._timeout:g} s" + busy * (self._rounds > 1)
+        if self._rounds == 1:
+            return f"{self._timeout:g} s"
+        return f"{self._timeout:g} s ({self._rounds * self._timeout:g} s in all, as the host is busy)"
 
 
 def thread_settings(root: Path = Path("/")) -> dict[str, str]:
-    """Defaults for a worker's environment, which OpenMP reads as torch loads.
+    """Returns defaults for a worker's environment, which OpenMP reads as torch loads.
 
     Idle threads would otherwise spin, and take the processor from the very thread that they wait for. And torch starts
     one for each core of the machine, however few of those a container may use.
     """
-    settings, cores = {"OMP_WAIT_POLICY": "PASSIVE"}, _quota(root)
+    settings = {"OMP_WAIT_POLICY": "PASSIVE"}
+    cores = _quota(root)
     if cores < math.inf and cores < len(os.sched_getaffinity(0)):
         settings["OMP_NUM_THREADS"] = str(math.ceil(cores))
     return settings
 
 
 def seconds_kept_waiting(pid: int) -> dict[str, float]:
-    """For each thread of a process, how long it has been ready to run while no core was free. Only Linux says."""
+    """Returns how long each thread of a process has been ready to run while no core was free. Only Linux says."""
     waits = {}
     with suppress(OSError):
         for thread in Path(f"/proc/{pid}/task").iterdir():
-            with suppress(OSError):  # it has ended
+            with suppress(OSError):  # the thread has ended
                 waits[thread.name] = int((thread / "schedstat").read_text().split()[1]) / 1e9
     return waits
 
 
 def _quota(root: Path) -> float:
-    """In cores: that of the tightest control group around this process."""
+    """Returns the number of cores that the tightest control group around this process allows."""
     cores = math.inf
     for version, folder in control_groups("cpu", root):
         numbers = " ".join(read_or_empty(folder / name) for name in QUOTA_FILES[version]).split()

@@ -10,11 +10,14 @@ FAULTS = {
     "stale-replay": "a graph's replays repeat its first",
     "bit-flip": "one bit flips in one product of every 32",
 }
-SURVEY = "survey"  # in place of a fault's name: plant none, and only note which of them would have struck
-EXERCISED = "exercised_faults"  # the value under which a worker reports them
+# Given in place of a fault's name, this plants no fault and only notes which ones the case would have triggered.
+SURVEY = "survey"
+# The worker reports the triggered faults under this value.
+EXERCISED = "exercised_faults"
 
-# This one is planted once for each op that a half-precision case runs, as `any-one-op:aten.gelu`.
+# This fault is planted once for each op that a half-precision case runs, as `any-one-op:aten.gelu`.
 ONE_OP = "any-one-op"
 ONE_OP_DESCRIPTION = "one op at a time is 2% too large in a half-precision model, and must be named"
-SURVEY_OPS = "survey:ops"  # a survey that also notes the ops
+# This survey also notes the ops that the case runs, and reports them under EXERCISED_OPS.
+SURVEY_OPS = "survey:ops"
 EXERCISED_OPS = "exercised_ops"

@@ -1,15 +1,20 @@
-"""Saying how far a long case has come, from deep inside it."""
+"""Reports how far a long case has come, from code that has no access to the case's context."""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
-EVERY = 1.0  # seconds; a case that is quicker says nothing
+# Progress is sent at most once in this many seconds, so a quicker case sends none.
+EVERY = 1.0
 
 
+@dataclass
 class _Progress:
-    def __init__(self, send: Callable[[str], None]) -> None:
-        self.send, self.stage, self.steps, self.last = send, "", 0, time.monotonic()
+    send: Callable[[str], None]
+    last_sent: float
+    stage: str = ""
+    steps: int = 0
 
 
 _current: list[_Progress] = []
@@ -17,7 +22,8 @@ _current: list[_Progress] = []
 
 @contextmanager
 def showing_progress(send: Callable[[str], None]) -> Iterator[None]:
-    _current.append(_Progress(send))
+    """Sends what `stage` and `step` report within it to `send`. Outside it, they do nothing."""
+    _current.append(_Progress(send, time.monotonic()))
     try:
         yield
     finally:
@@ -25,19 +31,21 @@ def showing_progress(send: Callable[[str], None]) -> Iterator[None]:
 
 
 def stage(name: str) -> None:
-    for progress in _current[-1:]:
-        progress.stage, progress.steps = name, 0
-        _show(progress)
+    """Starts a stage of the case, whose ops `step` then counts."""
+    if _current:
+        _current[-1].stage = name
+        _current[-1].steps = 0
+        _show(_current[-1])
 
 
 def step() -> None:
-    """One more op of the stage is done."""
-    for progress in _current[-1:]:
-        progress.steps += 1
-        _show(progress)
+    if _current:
+        _current[-1].steps += 1
+        _show(_current[-1])
 
 
 def _show(progress: _Progress) -> None:
-    if (now := time.monotonic()) - progress.last >= EVERY:
-        progress.last = now
-        progress.send(progress.stage + f", op {progress.steps:,}" * bool(progress.steps))
+    now = time.monotonic()
+    if now - progress.last_sent >= EVERY:
+        progress.last_sent = now
+        progress.send(f"{progress.stage}, op {progress.steps:,}" if progress.steps else progress.stage)

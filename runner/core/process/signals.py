@@ -6,15 +6,16 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# A dropped ssh session, and the warnings that a scheduler gives before its time limit. Windows has none of them.
+# These come when an ssh session drops, or as a scheduler's warning before its time limit. Windows has none of them.
 WARNINGS = tuple(getattr(signal, name) for name in ("SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name))
 STOPPING = (signal.SIGINT, signal.SIGTERM, *WARNINGS)
-SHOW_STACK = getattr(signal, "SIGURG", None)  # asks a stuck worker where it is; a process ignores it by default
+# This signal makes a stuck worker print its stack. A process that has no handler for it ignores it.
+SHOW_STACK = getattr(signal, "SIGURG", None)
 
 
 @contextmanager
 def held_back() -> Iterator[None]:
-    """Within it these signals wait, until `let_through` is called by what can answer them."""
+    """Blocks the stopping signals within it, until code that can handle them calls `let_through`."""
     if sys.platform == "win32":
         yield
         return
@@ -26,7 +27,7 @@ def held_back() -> Iterator[None]:
 
 
 def from_a_handler(error: BaseException) -> bool:
-    """Whether a signal's handler raised it, in the middle of code that has nothing to do with it."""
+    """Returns whether a signal handler raised the error, in the middle of code that has nothing to do with it."""
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
     codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -13,16 +13,19 @@ from runner.core.process.protocol import Ending, Reply
 from runner.core.process.silence import SilenceTimer
 from runner.core.reasons.trouble import Trouble
 
-FIRST_LOOK = 0.05  # seconds; most requests are over by then, and are spared a look at their threads
-STACK_GRACE = 0.3  # the worker prints its stack at the timeout; this lets it finish
-SHORTEST_STALL = 0.5  # seconds without a sign of life that may be the start of a hang
+# Most requests are over within this many seconds, so the worker's threads are not read before then.
+FIRST_LOOK = 0.05
+# The worker prints its stack at the timeout, and gets this many seconds to finish that.
+STACK_GRACE = 0.3
+# This many seconds without a sign of life may be the start of a hang.
+SHORTEST_STALL = 0.5
 
 
 @dataclass(frozen=True)
 class Patience:
     """What a health check counts as a hang."""
 
-    seconds: float  # without a sign of life
+    seconds: float  # how long the worker may show no sign of life
     on_cpu: bool = False  # the target is the CPU, where a worker that uses the processor is at work
 
 
@@ -32,7 +35,7 @@ class Watchdog:
     def __init__(self, pid: int, timeout: float, patience: Patience | None) -> None:
         self._pid, self._timeout, self._patience = pid, timeout, patience
         self._started, self._allowance = time.monotonic(), Allowance(pid, timeout)
-        self._stillness = SilenceTimer(pid) if patience else None
+        self._silence = SilenceTimer(pid) if patience else None
         self._optional = ""  # the work that the verdict can do without, if the check is in it
         self._step = ""  # the work for which the check last restarted its timeout
         self.overdue = False
@@ -43,14 +46,14 @@ class Watchdog:
         if "step" in message and not self.overdue:
             self._step = message["step"]
             self._started, self._allowance = time.monotonic(), Allowance(self._pid, self._timeout)
-            self._stillness = self._stillness or SilenceTimer(self._pid)
-        if self._stillness:
-            self._stillness.moved()
+            self._silence = self._silence or SilenceTimer(self._pid)
+        if self._silence:
+            self._silence.moved()
 
     def gives_up(self, reply: Reply) -> bool:
         """Returns whether to stop waiting, and if so writes the reason into the reply."""
         stalled = self._stalled(reply)
-        if self._patience and self._stillness and self._stillness.stopped > self._patience.seconds:
+        if self._patience and self._silence and self._silence.stopped > self._patience.seconds:
             reply.message, reply.trouble = "the worker was stopped from outside", Trouble.KILLED
             return True
         if self._patience and stalled >= self._patience.seconds:
@@ -80,12 +83,12 @@ class Watchdog:
 
     def _stalled(self, reply: Reply) -> float:
         """Returns the seconds since the worker's last sign of life that count towards a hang."""
-        if not self._stillness:
+        if not self._silence:
             return 0.0
-        self._stillness.look()
+        self._silence.look()
         if self._patience and not reply.begun:  # it is still importing, which says nothing of the device
             return 0.0
-        reply.longest_stall = max(reply.longest_stall, self._stillness.seconds)
-        if self._patience and self._patience.on_cpu and self._stillness.computing:
+        reply.longest_stall = max(reply.longest_stall, self._silence.seconds)
+        if self._patience and self._patience.on_cpu and self._silence.computing:
             return 0.0
-        return self._stillness.seconds
+        return self._silence.seconds

@@ -1,4 +1,4 @@
-"""One worker process, from the outside: start it, call it under a clock, and leave nothing of it behind."""
+"""The parent's handle on one worker process: it starts it, sends it requests under a timeout, and cleans up."""
 
 import json
 import os
@@ -24,36 +24,41 @@ from runner.core.process.watchdog import STACK_GRACE, Patience, Watchdog
 from runner.core.reasons.trouble import Trouble
 
 POLL = 0.05
-DYING, DYING_IN_A_HURRY = 10.0, 1.0  # seconds for a killed worker to go
-CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP")  # a process brings these on itself
-FAMILY_VARIABLE = "RUNNER_WORKER"  # inherited by whatever a worker starts, which is how strays are found
-DEFAULTS = {"PYTORCH_DEBUG_XPU_FALLBACK": "1"}  # read as torch loads; without it, a fallback does not name its op
+# A killed worker is waited for this many seconds. A health check has a deadline to keep, and waits less.
+EXIT_WAIT = 10.0
+HEALTH_EXIT_WAIT = 1.0
+# A process brings these signals on itself. Any other comes from outside.
+CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP")
+# Every process that a worker starts inherits this variable, by which it is found and killed with the worker.
+FAMILY_VARIABLE = "RUNNER_WORKER"
+# torch reads this as it loads. Without it, the warning of a fallback to the CPU does not name the op.
+DEFAULTS = {"PYTORCH_DEBUG_XPU_FALLBACK": "1"}
 NO_FOLDER = "there is no writable temporary folder; set TMPDIR to one"
 
 
 class Worker:
     def __init__(self, env: Mapping[str, str | None], stopped: Callable[[], object] = lambda: False) -> None:
-        """`env` changes the parent's environment, None removing a variable. `stopped` ends a call early."""
+        """Starts the process. `env` changes the environment, where None removes a variable. `stopped` ends a call."""
         self._stopped = stopped
-        self._why_unborn = ""
+        self._start_error = ""
         self._patience: Patience | None = None
         self._killed = False
         self.alive = False
         try:
             self._folder = Path(tempfile.mkdtemp(prefix="runner-"))
         except OSError:
-            self._why_unborn = NO_FOLDER
+            self._start_error = NO_FOLDER
             return
         try:
             self._start(env)
         except OSError as error:
-            self._why_unborn = error.strerror or str(error)
+            self._start_error = error.strerror or str(error)
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _start(self, env: Mapping[str, str | None]) -> None:
         self._stdout, self._stderr = Capture(self._folder / "stdout"), Capture(self._folder / "stderr")
         unlink_while_open(self._stderr.path)  # the worker does the same for its standard output
-        self._born = time.time()
+        self._start_time = time.time()
         merged = {**DEFAULTS, **thread_settings(), **os.environ, **env, FAMILY_VARIABLE: str(self._folder)}
         merged["PYTHONIOENCODING"] = "utf-8:backslashreplace"
         self._process = subprocess.Popen(
@@ -78,25 +83,25 @@ class Worker:
         self.close()
 
     def call(self, request: dict[str, Any], timeout: float, progress: Callable[[str], None] | None = None) -> Reply:
-        """Send a request and wait for its record. Without one, the reply says how the worker ended.
+        """Sends a request and waits for the answer. If none comes, the reply says how the worker ended.
 
         A health check adds `patience` to the request, with the fields of `Patience`.
         """
-        if self._why_unborn:
-            return Reply(message=f"no worker could be started: {self._why_unborn}", trouble=Trouble.SETUP)
+        if self._start_error:
+            return Reply(message=f"no worker could be started: {self._start_error}", trouble=Trouble.SETUP)
         self._patience = Patience(**request["patience"]) if "patience" in request else None
         started = time.monotonic()
         reply = Reply()
         assert self._process.stdin
-        with suppress(OSError):  # it has died already, which the wait below reports
+        with suppress(OSError):  # the worker has died already, which the wait below reports
             self._process.stdin.write(json.dumps(request | {"timeout": timeout}).encode() + b"\n")
             self._process.stdin.flush()
-        spent = self._collect(reply, timeout, progress)
+        must_end = self._collect(reply, timeout, progress)
         reply.seconds = time.monotonic() - started
-        if spent:
+        if must_end:
             self._kill()
         reply.stdout, reply.stderr = self._stdout.take(), self._stderr.take()
-        if spent:
+        if must_end:
             self.close()
         return reply
 
@@ -104,7 +109,7 @@ class Worker:
         if self.alive:
             self.alive = False
             self._kill()
-            self._kill_strays()
+            self._kill_descendants()
             for stream in (self._process.stdin, self._stdout, self._stderr):
                 with suppress(OSError):
                     stream.close()  # type: ignore[union-attr]
@@ -117,16 +122,18 @@ class Worker:
                     self._messages.put(json.loads(line.partition(MARK)[2]))
 
     def _collect(self, reply: Reply, timeout: float, progress: Callable[[str], None] | None) -> bool:
-        """Fill in the reply. Returns whether the worker is spent."""
-        exited, watchdog = False, Watchdog(self._process.pid, timeout, self._patience)
+        """Fills in the reply from the worker's messages. Returns whether the worker cannot be used again."""
+        exited = False
+        watchdog = Watchdog(self._process.pid, timeout, self._patience)
         while True:
             try:
                 message = self._messages.get(timeout=POLL)
             except queue.Empty:
-                if exited:  # and its last words have had time to arrive
-                    reply.message, reply.trouble = _obituary(self._process.returncode, reply.begun)
+                if exited:  # the worker's last messages have now had time to arrive
+                    reply.message, reply.trouble = _describe_exit(self._process.returncode, reply.begun)
                     return True
-                message, exited = {}, self._process.poll() is not None
+                message = {}
+                exited = self._process.poll() is not None
             reply.values |= message.get("values", {})
             reply.begun |= "begun" in message
             if message:
@@ -161,22 +168,22 @@ class Worker:
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
         # A process that is stuck in a driver cannot die, and must not hold the run.
-        given_up = time.monotonic() + (DYING_IN_A_HURRY if self._patience else DYING)
-        self._listener.join(2 * POLL)  # it ends the moment that the worker does, while `wait` sleeps ever longer
+        given_up = time.monotonic() + (HEALTH_EXIT_WAIT if self._patience else EXIT_WAIT)
+        self._listener.join(2 * POLL)  # this thread ends as soon as the worker does, while `wait` backs off
         while self._process.returncode is None and time.monotonic() < given_up:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(4 * POLL)
             if self._stopped():
                 return
 
-    def _kill_strays(self) -> None:
-        """End the descendants that left the worker's process group."""
+    def _kill_descendants(self) -> None:
+        """Kills the descendants that left the worker's process group."""
         import psutil
 
         for process in psutil.process_iter():
             with suppress(psutil.Error, OSError):
                 # Reading the environment of a worker that cannot die may block for as long as it does.
-                recent = process.pid != self._process.pid and process.create_time() > self._born - 5
+                recent = process.pid != self._process.pid and process.create_time() > self._start_time - 5
                 if recent and process.environ().get(FAMILY_VARIABLE) == str(self._folder):
                     process.kill()
 
@@ -187,9 +194,13 @@ def _has_working_folder() -> bool:
     return False
 
 
-def _obituary(code: int, begun: bool) -> tuple[str, Trouble]:
+def _describe_exit(code: int, begun: bool) -> tuple[str, Trouble]:
     if code >= 0:
         return f"the worker exited with code {code} without giving a result", Trouble.ERROR
     name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-    trouble = Trouble.KILLED if name not in CRASHES else Trouble.CRASH if begun else Trouble.SETUP
-    return f"the worker was killed by {name}" + ", perhaps for want of host memory" * (name == "SIGKILL"), trouble
+    message = f"the worker was killed by {name}"
+    if name in CRASHES:
+        return message, Trouble.CRASH if begun else Trouble.SETUP
+    if name == "SIGKILL":
+        message += ", perhaps for want of host memory"
+    return message, Trouble.KILLED

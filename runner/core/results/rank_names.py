@@ -14,10 +14,10 @@ def without_rank(name: str) -> str:
     start, mark, rank = name.rpartition("rank")
     if not (mark and rank.endswith("]") and rank[:-1].isdigit() and start[1:].endswith(("[", ","))):
         return name
-    return start[:-1] + "]" * start.endswith(",")
+    return f"{start[:-1]}]" if start.endswith(",") else start[:-1]
 
 
 def named(ranks: Iterable[int]) -> str:
     ordered = sorted(ranks)
     more = f" and {len(ordered) - LISTED} more" if len(ordered) > LISTED else ""
-    return f"rank{'s' * (len(ordered) > 1)} {', '.join(map(str, ordered[:LISTED]))}{more}"
+    return f"{'ranks' if len(ordered) > 1 else 'rank'} {', '.join(map(str, ordered[:LISTED]))}{more}"

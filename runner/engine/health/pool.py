@@ -117,5 +117,7 @@ def _has_own_timeout(case: Case) -> bool:
 
 def _device(name: str | None) -> str:
     """`cuda`, `auto:*` and `cuda:0` may all be the first device."""
+    if name == "cpu":
+        return "cpu"
     index = f"{name}".partition(":")[2]
-    return "cpu" if name == "cpu" else index if index.isdigit() else "0"
+    return index if index.isdigit() else "0"

@@ -48,7 +48,8 @@ class HealthRun:
 
     def note(self, name: str, trouble: Trouble, message: str, details: str = "") -> None:
         case = CaseResult(name, "runner", name, Outcome.ERROR, message=message, details=details, trouble=trouble.value)
-        self._own += [self.redact(case)] * all(other.name != name for other in self._own)
+        if all(other.name != name for other in self._own):
+            self._own.append(self.redact(case))
 
     def results(self) -> Results:
         """All that is known now. Another thread may ask."""
@@ -94,9 +95,8 @@ class HealthRun:
 
         plan = make_plan(request())
         patience = max(LEAST_PATIENCE, PATIENCE_SHARE * self.deadline.seconds)
-        supervisor = HealthSupervisor(
-            plan, Listener(), self._stop, Terms(patience, holders, SHARED_BYTES * share or None)
-        )
+        terms = Terms(patience, holders, SHARED_BYTES if share else None)
+        supervisor = HealthSupervisor(plan, Listener(), self._stop, terms)
         self.redact = plan.redact
         self._so_far = supervisor.so_far
         self._finished = supervisor.run()

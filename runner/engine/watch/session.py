@@ -27,7 +27,7 @@ LOST = (
 
 
 class Session:
-    """A context manager. `start` the job, then `wait` for it."""
+    """Runs one watched job and gathers its findings. Enter it, `start` the job, then `wait` and `finish`."""
 
     def __init__(self, settings: Settings, machine: Callable[[], dict[str, Any]]) -> None:
         vendors = {kind: known.get("fast_float32", []) for kind, known in tables()["out_of_tree"].items()}
@@ -49,7 +49,7 @@ class Session:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def start(self, command: Sequence[str], folder: str | None = None) -> None:
-        """Raises OSError if it cannot be started."""
+        """Starts the job. Raises OSError if it cannot be started."""
         self._reproducers.redact.learn_words(command)
         (self._folder / SETTINGS).write_text(json.dumps(asdict(self._settings)))
         path = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
@@ -57,7 +57,7 @@ class Session:
         self.job = Job(command, os.environ | ours, folder)
 
     def wait(self, *meanwhile: Callable[[], object]) -> None:
-        """Until the job has ended. No fault of ours ends the wait, which would end the job."""
+        """Waits until the job has ended, calling `meanwhile` often. Their errors are only noted, so the job goes on."""
         running = True
         while running:
             running, self._ended = self.job.process.poll() is None, time.monotonic()
@@ -66,10 +66,11 @@ class Session:
                     step()
                 except Exception as error:
                     self.findings.troubles.setdefault("following the job", f"{type(error).__name__}: {error}")
-            time.sleep(POLL * running)
+            if running:
+                time.sleep(POLL)
 
     def finish(self, stopped: Callable[[], object]) -> None:
-        """Wait for the reproducers."""
+        """Waits for the reproducers that are still being written."""
         while self._reproducers.busy and not stopped():
             self._look()
             time.sleep(POLL)

@@ -6,6 +6,7 @@ from importlib import import_module
 
 from runner.accelerators.targets import WHOLE_MACHINE, built_in_families, vendor_entry_points
 from runner.core.contract import Failure
+from runner.core.units import counted
 from runner.worker.backends.accelerator import out_of_tree
 from runner.worker.backends.base import Backend, Graph, Memory
 
@@ -72,7 +73,7 @@ def open_backend(target: str, report: Callable[..., None] = lambda **facts: None
     count, number = kind.indexable(), int(index) if index.isdigit() else 0
     report(indexable=count)
     if number >= count:
-        raise Failure(f"target {target} is missing: torch sees {count} {kind.family} device{'s' * (count != 1)}")
+        raise Failure(f"target {target} is missing: torch sees {counted(count, f'{kind.family} device')}")
     report(device=kind.name_of(number))
     backend = kind(number)
     report(**backend.facts())

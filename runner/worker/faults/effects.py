@@ -1,4 +1,4 @@
-"""What each fault does to a kernel. They are plain arithmetic, which every device runs and a graph can capture."""
+"""What each fault does to a kernel. Each is plain arithmetic, which every device runs and a graph can capture."""
 
 import math
 from collections.abc import Callable
@@ -11,10 +11,11 @@ from torch import Tensor
 from runner.worker.pytorch.compat import tree_map_only
 
 Kernel = Callable[..., Any]
-Strike = Callable[[Kernel, tuple[Any, ...]], Any]  # given the healthy kernel and its arguments, returns the result
+# A faulty kernel is given the healthy one with its arguments, and returns the result.
+FaultyKernel = Callable[[Kernel, tuple[Any, ...]], Any]
 
-# Matrix products, convolutions and fused recurrent layers. MPS has kernels of its own for `linear`.
-PRODUCTS = (
+# These are the matrix products, convolutions and fused recurrent layers. MPS has kernels of its own for `linear`.
+PRODUCT_KERNELS = (
     *("mm", "addmm", "bmm", "baddbmm", "linear", "linear_backward", "convolution", "convolution_backward"),
     *("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward", "_cudnn_rnn", "_cudnn_rnn_backward"),
 )
@@ -23,21 +24,23 @@ UPDATES = tuple(
     for name in ("add", "sub", "mul", "div", "addcmul", "addcdiv", "lerp")
     for prefix in ("", "_foreach_")
 )
-TF32_LOSES = 13  # bits of float32's significand
-FLIPPED_BIT = 8  # of the significand, from the top: the last one of bf16, and under 1% of the value
+# TF32 drops this many bits of float32's significand.
+TF32_DROPPED_BITS = 13
+# `bit-flip` flips this bit of the significand, counted from the top. It is bf16's last, worth under 1% of the value.
+FLIPPED_BIT = 8
 
 
 @dataclass(frozen=True)
 class Fault:
     ops: tuple[str, ...]
-    strike: Strike
-    applies: Callable[[Tensor], bool] = lambda first: True  # given the op's first argument
+    strike: FaultyKernel
+    applies: Callable[[Tensor], bool] = lambda first: True  # this is given the op's first argument
     backward_only: bool = False
-    period: int = 1  # it strikes one call in so many
+    period: int = 1  # the fault affects one call in this many
 
 
-def _result(change: Callable[[Tensor], Tensor]) -> Strike:
-    """Change the op's first result, where it lies."""
+def _result(change: Callable[[Tensor], Tensor]) -> FaultyKernel:
+    """Returns a faulty kernel that changes the op's first result in place."""
 
     def strike(kernel: Kernel, args: tuple[Any, ...]) -> Any:
         results = kernel(*args)
@@ -50,8 +53,8 @@ def _result(change: Callable[[Tensor], Tensor]) -> Strike:
     return strike
 
 
-def _largest(change: Callable[[Tensor], Tensor]) -> Strike:
-    """Change one element: the largest, as it is sure to matter."""
+def _largest(change: Callable[[Tensor], Tensor]) -> FaultyKernel:
+    """Returns a faulty kernel that changes one element: the largest, as that is sure to matter."""
 
     def changed(tensor: Tensor) -> Tensor:
         flat = tensor.reshape(-1)
@@ -62,15 +65,16 @@ def _largest(change: Callable[[Tensor], Tensor]) -> Strike:
 
 
 def _flipped(values: Tensor) -> Tensor:
-    worth = (values.abs().log2().floor().clamp(-100, 100) + 1 - FLIPPED_BIT).exp2()
-    return values + values.sign() * worth * (1 - 2 * ((values.abs() / worth).floor() % 2))
+    """Returns the values with FLIPPED_BIT inverted."""
+    bit_value = (values.abs().log2().floor().clamp(-100, 100) + 1 - FLIPPED_BIT).exp2()
+    return values + values.sign() * bit_value * (1 - 2 * ((values.abs() / bit_value).floor() % 2))
 
 
 def _in_tf32(kernel: Kernel, args: tuple[Any, ...]) -> Any:
     def rounded(tensor: Tensor) -> Tensor:
         if tensor.dtype is not torch.float32 or tensor.dim() < 2:  # a bias is added, not multiplied
             return tensor
-        large = tensor * 2.0**TF32_LOSES
+        large = tensor * 2.0**TF32_DROPPED_BITS
         coarse = (tensor + large) - large  # the sum has no room for the low bits
         return torch.where(coarse.isfinite(), coarse, tensor)
 
@@ -82,11 +86,11 @@ def _dropped(kernel: Kernel, args: tuple[Any, ...]) -> Tensor | None:
 
 
 KERNEL_FAULTS = {
-    "scaled-op": Fault(PRODUCTS, _result(lambda result: result * 1.01)),
-    "bad-element": Fault(PRODUCTS, _largest(lambda value: value * 1.1)),
-    "half-nan": Fault(PRODUCTS, _largest(lambda value: value * math.nan), lambda first: first.itemsize == 2),
+    "scaled-op": Fault(PRODUCT_KERNELS, _result(lambda result: result * 1.01)),
+    "bad-element": Fault(PRODUCT_KERNELS, _largest(lambda value: value * 1.1)),
+    "half-nan": Fault(PRODUCT_KERNELS, _largest(lambda value: value * math.nan), lambda first: first.itemsize == 2),
     "dropped-write": Fault(UPDATES, _dropped),
-    "wrong-gradient": Fault(PRODUCTS, _result(lambda result: result * 1.01), backward_only=True),
-    "silent-tf32": Fault(PRODUCTS, _in_tf32, lambda first: first.dtype is torch.float32),
-    "bit-flip": Fault(PRODUCTS, _largest(_flipped), period=32),
+    "wrong-gradient": Fault(PRODUCT_KERNELS, _result(lambda result: result * 1.01), backward_only=True),
+    "silent-tf32": Fault(PRODUCT_KERNELS, _in_tf32, lambda first: first.dtype is torch.float32),
+    "bit-flip": Fault(PRODUCT_KERNELS, _largest(_flipped), period=32),
 }

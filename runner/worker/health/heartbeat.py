@@ -1,33 +1,39 @@
-"""Signs of life for a supervisor that must tell a hang from slow work: a message whenever Python has moved on."""
+"""Sends a heartbeat whenever Python has moved on, so that the supervisor can tell slow work from a hang."""
 
 import ctypes
 import faulthandler
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 from runner.core.process.signals import SHOW_STACK
 
 INTERVAL = 0.1
-DEPTH = 8  # of the frames that tell one place from another
+# A thread's position is that of this many of its innermost frames.
+FRAME_DEPTH = 8
 _unanswered: set[bool] = set()  # not empty while the main thread has yet to answer `_main_thread_has_run`
 
 
 @contextmanager
 def pulsing(send: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+    """Sends heartbeats from a background thread within it."""
+
     def watch() -> None:
         before = None
         while not done.wait(INTERVAL):
-            now = _places()
+            now = _positions()
             if _main_thread_has_run() or now != before:
-                send({"pulse": True})
+                send({"heartbeat": True})
             before = now
 
     if SHOW_STACK:
         faulthandler.register(SHOW_STACK, file=2)
-    done, thread = threading.Event(), threading.Thread(target=watch, daemon=True)
+    done = threading.Event()
+    thread = threading.Thread(target=watch, daemon=True)
     thread.start()
     try:
         yield
@@ -50,13 +56,11 @@ def _main_thread_has_run() -> bool:
     return True
 
 
-def _places() -> list[tuple[int, int, int]]:
-    """Where each other thread is. A backward pass runs in a thread of its own, while the main one waits."""
-    places = []
-    for thread, innermost in sys._current_frames().items():
-        frame: Any = innermost
-        for _ in range(DEPTH * (thread != threading.get_ident())):
-            if frame:
-                places.append((thread, id(frame.f_code), frame.f_lasti))
-                frame = frame.f_back
-    return places
+def _positions() -> list[tuple[int, int, int]]:
+    """Returns where each other thread is. A backward pass runs in a thread of its own, while the main one waits."""
+    return [
+        (thread, id(frame.f_code), frame.f_lasti)
+        for thread, innermost in sys._current_frames().items()
+        if thread != threading.get_ident()
+        for frame, _ in islice(traceback.walk_stack(innermost), FRAME_DEPTH)
+    ]

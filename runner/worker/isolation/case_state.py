@@ -1,4 +1,4 @@
-"""Process-wide state, set before a case and put back after it, so that no case sees another's."""
+"""Sets process-wide state before a case and restores it afterwards, so that no case sees another's."""
 
 import os
 import random
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def isolated(seed: int, backend: "Backend | None") -> Iterator[None]:
+    """Seeds the generators. On exit it restores the environment, folder, streams, warnings and torch's flags."""
     with ExitStack() as stack:
         stack.callback(_restore_environment, dict(os.environ))
         with suppress(FileNotFoundError):  # the folder may be deleted under a run, which needs none

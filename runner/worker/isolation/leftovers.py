@@ -1,4 +1,4 @@
-"""What code can leave behind in torch that no flag puts back: open modes, patches, kernels, rare settings."""
+"""Detects the changes to torch that cannot be undone after a case: open modes, patches, kernels, rare settings."""
 
 import re
 import sys
@@ -9,21 +9,25 @@ from typing import Any
 from runner.worker.pytorch import compat
 from runner.worker.pytorch.flags import flag_values, rare_values
 
-# What a model computes with. All of torch would take several times as long, before and after each case.
+# A model computes with these modules. Scanning all of torch around each case would take several times as long.
 WATCHED = re.compile(
     r"torch(\.(nn|optim|autograd|amp|backends|linalg|fft|special|sparse|distributions)(\.[a-z]\w*)*"
     r"|\.(functional|random|cuda|mps|xpu|utils\.checkpoint|_C\._nn|_VF|_tensor))?"
 )
-SELF_PATCHING = ("torch._dynamo", "torch._compile", "torch.optim.optimizer")  # at first use, they wrap a few functions
+# These parts of torch wrap a few of its functions when they are first used, which is no patch of the user's.
+SELF_PATCHING = ("torch._dynamo", "torch._compile", "torch.optim.optimizer")
 
 
 class Snapshot:
+    """torch's state at one moment. With `flags`, it includes the settings that are restored after each case."""
+
     def __init__(self, flags: bool) -> None:
         self._flags = flags
         self._state = self._read()
         self._owners = [(owner, dict(vars(owner))) for owner in _owners()]
 
     def differences(self) -> list[str]:
+        """Returns the names of the settings and functions that have changed since the snapshot."""
         now = self._read()
         patched = (name for owner, before in self._owners for name in _patched(owner, before))
         return [*(name for name, value in self._state.items() if now[name] != value), *patched]
@@ -38,7 +42,7 @@ class Snapshot:
 
 
 def _owners() -> Iterator[Any]:
-    """The watched modules, and the classes that they define."""
+    """Yields the watched modules, and the classes that they define."""
     for name, module in list(sys.modules.items()):
         if WATCHED.fullmatch(name):
             yield module
@@ -47,6 +51,7 @@ def _owners() -> Iterator[Any]:
 
 
 def _patched(owner: Any, before: Mapping[str, Any]) -> Iterator[str]:
+    """Yields the names of the functions of a module or class that are no longer those in `before`."""
     now = vars(owner)
     if len(now) == len(before) and all(map(is_, now.values(), before.values())):
         return
@@ -60,5 +65,5 @@ def _patched(owner: Any, before: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _is_torchs_wrapper(function: Any) -> bool:
-    """By where it was defined: a wrapper takes over the `__module__` of what it wraps."""
+    """Returns whether torch defined the function. `__module__` cannot tell: a wrapper copies that of what it wraps."""
     return str(getattr(function, "__globals__", {}).get("__name__")).startswith(SELF_PATCHING)

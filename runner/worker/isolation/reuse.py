@@ -1,4 +1,4 @@
-"""Which cases may share a worker once it has run the user's own code.
+"""Decides which cases may share a worker once it has run the user's own code.
 
 torch's flags and the environment are put back after each case. A patched function or a mode that was left open cannot
 be undone safely, so it is only noticed, and the next case that must not see it gets a new process.
@@ -19,35 +19,39 @@ class Declined(BaseException):
 
 
 class WorkerReuse:
+    """Tracks what the user's code has changed in this worker, and so which cases it can still run."""
+
     def __init__(self) -> None:
-        self.spoiled = False  # by a case itself, so that no other may follow
-        self._code: dict[str, Any] = {}  # the plugin and the model of the case at hand, where they are the user's
-        self._reserved: dict[str, Any] = {}  # those that changed the process as they were loaded
-        self._sources: object = None  # where the last of them came from
+        self.spoiled = False  # a case has changed the process, so that no other case may follow
+        self._code: dict[str, Any] = {}  # the current case's plugin and model, each None if it is built in
+        self._reserved: dict[str, Any] = {}  # a plugin or model whose loading changed the process, now kept for it
+        self._sources: object = None  # the folders and modules that the user's code last came from
         self._imported: set[tuple[str, str | None]] = set()
 
     def admit(self, origin: tuple[str, str | None], model: Mapping[str, Any] | None, seed: int) -> None:
-        """Import the case's check, or raise Declined."""
+        """Imports the case's check, or raises Declined if the case needs a new worker."""
         plugin = None if origin[0].startswith(BUILT_IN) else origin
-        self._code = {"plugin": plugin, "model": (model, seed) if model and "path" in model else None}
+        own_model = model if model and "path" in model else {}
+        self._code = {"plugin": plugin, "model": (own_model, seed) if own_model else None}
         if any(self._code[part] != owner for part, owner in self._reserved.items()):
             raise Declined
-        (folders, module), own = locate(*origin), model if model and "path" in model else {}
-        if plugin or own:
-            sources = ([*own.get("path", ()), *folders], own.get("import", module)), plugin
-            if self._sources not in (None, sources) and not switch_to(*sources[0]):
+        if plugin or own_model:
+            folders, module = locate(*origin)
+            folders = [*own_model.get("path", ()), *folders]
+            module = own_model.get("import", module)
+            if self._sources not in (None, (folders, module, plugin)) and not switch_to(folders, module):
                 raise Declined
-            self._sources = sources
+            self._sources = folders, module, plugin
         if origin not in self._imported:
             with self.loading("plugin", settings=True):
                 import_check(*origin)
             self._imported.add(origin)
-            if own:  # the model's folders come first again, also if it is built already
-                make_importable(own["path"], own.get("import", ""))
+            if own_model:  # the model's folders come first again, even if the model is built already
+                make_importable(own_model["path"], own_model.get("import", ""))
 
     @contextmanager
     def loading(self, part: str, settings: bool = False) -> Iterator[None]:
-        """What a plugin or a model changes as it is imported or built belongs to it, and stays for its own cases."""
+        """Wraps the loading of the `plugin` or the `model`. If that changes the process, the worker is kept for it."""
         if not self._code[part]:
             yield
             return
@@ -55,15 +59,17 @@ class WorkerReuse:
         try:
             yield
         except BaseException:
-            self.spoiled |= before.changed()  # it would be loaded again, on top of the half that it has done
+            self.spoiled |= before.changed()  # the next case would load it again, on top of the half-done changes
             raise
-        if before.changed() or before.torch_arrived():
+        if before.changed() or before.torch_was_imported():
             self._reserved[part] = self._code[part]
-        if not settings and flags and flags != _flags():  # they are put back after this case, and its next needs them
+        # The flags that a model sets as it is built are restored after this case, so its next case must build it anew.
+        if not settings and flags and flags != _flags():
             self.spoiled = True
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Wraps the run of a case. If the user's code changes the process, no other case may follow."""
         if not any(self._code.values()):
             yield
             return
@@ -72,12 +78,16 @@ class WorkerReuse:
             yield
         finally:
             self.spoiled |= before.changed()
-            if before.torch_arrived():  # so there is nothing to compare it with
+            if before.torch_was_imported():  # there is no earlier snapshot of torch to compare with
                 self._reserved |= self._code
 
 
 class _State:
-    """`settings` adds what is put back after a case: a plugin is imported before that begins."""
+    """The process's state at one moment.
+
+    `settings` adds the environment and torch's flags. Those are restored after a case, but a plugin is imported before
+    its case begins.
+    """
 
     def __init__(self, settings: bool) -> None:
         self._environment = _environment() if settings else None
@@ -90,7 +100,7 @@ class _State:
     def changed(self) -> bool:
         return self._environment not in (None, _environment()) or bool(self._torch and self._torch.differences())
 
-    def torch_arrived(self) -> bool:
+    def torch_was_imported(self) -> bool:
         return self._torch is None and "torch" in sys.modules
 
 
@@ -103,5 +113,5 @@ def _flags() -> list[Any]:
 
 
 def _environment() -> object:
-    folder = os.stat(os.curdir)  # noqa: PTH116  # unlike its name, this is known even once it has been deleted
+    folder = os.stat(os.curdir)  # noqa: PTH116  # unlike the folder's name, this is known even after its deletion
     return dict(os.environ), folder.st_dev, folder.st_ino, sys.stdout, sys.stderr

@@ -1,4 +1,4 @@
-"""Calling a function on copies of tensors, in another dtype or on another device, without losing what it writes."""
+"""Calls a function on copies of tensors, in another dtype or on another device, and keeps what it writes."""
 
 import re
 from collections.abc import Callable
@@ -14,9 +14,10 @@ from runner.worker.pytorch.modes import Run, tensors_in
 def on_copies(
     run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], convert: Callable[[Any], Any]
 ) -> Any:
-    """`convert` is given each argument. What is written to a copy reaches the original.
+    """Calls `run` with each argument passed through `convert`, and writes each changed copy back to its original.
 
-    A view is taken of the original, unconverted, since a later call may write through it.
+    If the function returns a view of a copy, it is called again on the originals, as a later call may write through
+    that view.
     """
     copies: list[tuple[Tensor, Tensor, int]] = []
 
@@ -25,14 +26,14 @@ def on_copies(
             return type(value)(map(converted, value))
         if (copy := convert(value)) is value or not isinstance(value, Tensor) or copy.layout is not torch.strided:
             return copy
-        if copy.is_inference():  # which keeps no count of writes
+        if copy.is_inference():  # an inference tensor has no version counter to show a write
             with torch.inference_mode(False):
                 copy = copy.clone()
         copies.append((value, copy, compat.version_of(copy)))
         return copy
 
     result = run(function, converted(args), {key: converted(value) for key, value in kwargs.items()})
-    # These leave the count of writes as it is, under a dispatch mode.
+    # Under a dispatch mode, an in-place foreach op does not advance the version counters of the tensors that it writes.
     listed = args[0] if copies and re.fullmatch(r"_foreach_\w+_", getattr(function, "__name__", "")) else ()
     for original, copy, version in copies:
         if compat.version_of(copy) != version or any(original is tensor for tensor in listed):

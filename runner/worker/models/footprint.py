@@ -1,4 +1,4 @@
-"""The memory that a case will take, so that what cannot fit is refused in words, and not by the kernel's killer."""
+"""Estimates the memory that a case needs, so that one which cannot fit gets a message and not the OOM killer."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -18,10 +18,13 @@ from runner.worker.backends.refusal import is_out_of_memory
 from runner.worker.models.model import main_dtype
 from runner.worker.pytorch.dtypes import PRECISIONS, dtype_name
 
-SHARE = 0.9  # of the host's free memory: the rest is for other processes
-WORTH_SIZING = 0.1  # of that: a model which has grown so far as it is built may not stop in time
-WORKING_ROOM = 0.1  # of the checkpoint, for what the reference holds at any one time
-# For each check: how many tensors of each weight's size its device holds, and whether those are always float32.
+# A model may take this share of the host's free memory. The rest is left to other processes.
+FREE_MEMORY_SHARE = 0.9
+# Once a model under construction has taken this share of what it may, its final size is found on the meta device.
+SIZING_SHARE = 0.1
+# The reference needs this share of the weights' size for what it holds at any one time.
+WORKING_ROOM = 0.1
+# For each check, this says how many tensors of each weight's size the device holds, and if those are always float32.
 COPIES = {
     **dict.fromkeys(["forward", "generate"], (1, False)),
     **dict.fromkeys(["backward", "compile"], (2, False)),
@@ -35,12 +38,12 @@ COPIES = {
 class Weights:
     bytes: int
     cast: int  # the elements that a case in another dtype converts
-    trained: int  # elements
+    trained: int  # the elements that require a gradient
     dtype: torch.dtype
 
     @classmethod
     def of(cls, module: nn.Module) -> "Weights":
-        """Quantised weights, whose dtype is not how they are stored, count a byte each."""
+        """Measures a module's parameters. A quantised one, whose dtype is not how it is stored, counts a byte each."""
         parameters = [p for p in module.parameters() if not nn.parameter.is_lazy(p)]
         plain = [p for p in parameters if type(p) in (nn.Parameter, torch.Tensor)]
         size = sum(p.numel() for p in parameters) + sum(p.numel() * (p.itemsize - 1) for p in plain)
@@ -57,51 +60,55 @@ class Demand:
     backend: Backend | None = None
 
     def admit(self, spec: dict[str, Any], weights: Weights, loaded: bool) -> None:
-        """Raise CannotCheck if the weights alone, and their gradients, do not fit."""
+        """Raises CannotCheck if the weights alone, with their gradients, do not fit on the host or on the device."""
         if weights.bytes < 2**24:
             return  # asking would take longer than such a case does
         spread = "device_map" in spec
-        needed, free = self._on_host(weights, spread), host_memory()[1] + weights.bytes * loaded
+        needed = self._host_bytes(weights, spread)
+        free = host_memory()[1] + (weights.bytes if loaded else 0)
         what = f"`{self.check}` of model {spec['name']!r}" if self.check in COPIES else f"model {spec['name']!r}"
         has = f"its weights take {format_bytes(weights.bytes)} in {dtype_name(weights.dtype)}"
         if needed > free:
-            helps = self._lighter(weights, lambda other: other._on_host(weights, spread), free)
-            helps += ["fewer layers, as with `args: {num_hidden_layers: 4}`"] * ("huggingface" in spec)
+            helps = self._lighter(weights, lambda other: other._host_bytes(weights, spread), free)
+            if "huggingface" in spec:
+                helps.append("fewer layers, as with `args: {num_hidden_layers: 4}`")
             raise CannotCheck(_refusal(what, needed, "host memory", free, has, [*helps, "a host with more memory"]))
         if not self.backend or self.backend.host_memory:
             return
         with suppress(Skip):  # the device does not say how much it has
             each, count = self.backend.memory().limit, len(self.backend.devices())
-            needed, limit = self._on_device(weights), each * (count if spread else 1)
+            needed, limit = self._device_bytes(weights), each * (count if spread else 1)
             if needed > limit:
-                helps = self._lighter(weights, lambda other: other._on_device(weights), limit)
-                helps += [f"`device_map: auto`, over the {count} devices"] * (needed <= each * count)
+                helps = self._lighter(weights, lambda other: other._device_bytes(weights), limit)
+                if needed <= each * count:
+                    helps.append(f"`device_map: auto`, over the {count} devices")
                 where = f"memory on {f'{count} devices' if spread else self.backend.name}"
                 raise CannotCheck(_refusal(what, needed, where, limit, has, [*helps, "a device with more memory"]))
 
-    def _storage(self) -> torch.dtype:
+    def _storage_dtype(self) -> torch.dtype:
         always_float32 = COPIES.get(self.check, (0, True))[1]
         return torch.float32 if always_float32 or self.dtype not in PRECISIONS else PRECISIONS[self.dtype].dtype
 
-    def _copy(self, weights: Weights) -> int:
-        return weights.bytes + weights.cast * (self._storage().itemsize - weights.dtype.itemsize)
+    def _bytes_of_copy(self, weights: Weights) -> int:
+        return weights.bytes + weights.cast * (self._storage_dtype().itemsize - weights.dtype.itemsize)
 
-    def _on_device(self, weights: Weights) -> int:
+    def _device_bytes(self, weights: Weights) -> int:
         copies = COPIES.get(self.check, (0, True))[0]
-        return copies and self._copy(weights) + (copies - 1) * weights.trained * self._storage().itemsize
+        return copies and self._bytes_of_copy(weights) + (copies - 1) * weights.trained * self._storage_dtype().itemsize
 
-    def _on_host(self, weights: Weights, spread: bool) -> int:
+    def _host_bytes(self, weights: Weights, spread: bool) -> int:
         copies, own_copy = COPIES.get(self.check, (0, True))
-        borrows = self._storage() is weights.dtype and (not own_copy or self.check == "autocast")
+        borrows = self._storage_dtype() is weights.dtype and (not own_copy or self.check == "autocast")
         if self.backend is None or self.backend.host_memory:
-            more = self._on_device(weights) - weights.bytes * borrows
-        else:  # the gradients are fetched, and a model is cast before it is spread
-            more = (copies > 1) * weights.trained * self._storage().itemsize
-            more = max(more, self._copy(weights) * (spread and not borrows))
-        return int(weights.bytes * (1 + WORKING_ROOM * bool(copies)) + more)
+            more = self._device_bytes(weights) - (weights.bytes if borrows else 0)
+        else:
+            more = weights.trained * self._storage_dtype().itemsize if copies > 1 else 0  # the fetched gradients
+            if spread and not borrows:  # a model is cast on the host before it is spread
+                more = max(more, self._bytes_of_copy(weights))
+        return int(weights.bytes * (1 + WORKING_ROOM if copies else 1) + more)
 
     def _lighter(self, weights: Weights, need: Callable[["Demand"], int], room: int) -> list[str]:
-        """The nearest case that would fit, if there is one."""
+        """Returns advice that names the most similar case that would fit, or an empty list."""
         own = dtype_name(weights.dtype)
         others = {
             f"`dtype: {own}`": replace(self, dtype=own),
@@ -120,11 +127,13 @@ def _refusal(what: str, needed: int, where: str, room: int, has: str, helps: lis
 
 @contextmanager
 def growing(name: str, build: Callable[[], nn.Module], admit: Callable[[Weights], None]) -> Iterator[None]:
-    """Around a user's own code that builds a model, whose size is known only by running it.
+    """Watches the user's code build a model, whose size is not known beforehand, and stops it if that cannot fit.
 
     Once the model has grown large it is built again on the meta device, which takes no memory, to see how it will end.
     """
-    room, live, sized = SHARE * host_memory()[1], {}, False
+    room = FREE_MEMORY_SHARE * host_memory()[1]
+    live = {}
+    sized = False
 
     def refusal() -> CannotCheck:
         return CannotCheck(
@@ -138,7 +147,7 @@ def growing(name: str, build: Callable[[], nn.Module], admit: Callable[[Weights]
             return
         live[id(parameter)] = weakref.ref(parameter)
         size = sum(p.numel() * p.itemsize for reference in live.values() if (p := reference()) is not None)
-        if size > WORTH_SIZING * room and not sized:
+        if size > SIZING_SHARE * room and not sized:
             sized = True
             if weights := sized_on_meta(build):
                 admit(weights)
@@ -157,7 +166,7 @@ def growing(name: str, build: Callable[[], nn.Module], admit: Callable[[Weights]
 
 
 def sized_on_meta(build: Callable[[], nn.Module]) -> Weights | None:
-    """None for a model that cannot be built without values."""
+    """Builds the model on the meta device and returns its size, or None if it cannot be built without values."""
     with suppress(Exception), torch.random.fork_rng(devices=[]), torch.device("meta"):
         return Weights.of(build())
     return None
@@ -165,10 +174,10 @@ def sized_on_meta(build: Callable[[], nn.Module]) -> Weights | None:
 
 @contextmanager
 def within_host_memory(name: str, work: str) -> Iterator[None]:
-    """Activations cannot be known in advance. Within this, an allocation that does not fit is refused."""
+    """Raises CannotCheck for an allocation within it that does not fit. Activations cannot be sized in advance."""
     with trusted():  # starts torch's threads now: their stacks are mostly unused, but would count under the cap
         torch.ones(2**16).sum()
-    room = int(SHARE * host_memory()[1])
+    room = int(FREE_MEMORY_SHARE * host_memory()[1])
     try:
         with capped(room):
             yield

@@ -19,13 +19,16 @@ from runner.core.contract import CannotCheck
 from runner.worker.models.inputs import Arguments
 from runner.worker.pytorch import compat
 
-ANCHOR = "device_anchor"  # an empty buffer, which goes wherever the module does
-FLOATS = {5: torch.float16, 6: torch.float32, 15: torch.bfloat16}  # by their numbers in TorchScript
-UNLIFTABLE = re.compile(r"prim::(SetAttr|CallMethod|ModuleContainerIndex|fork)")  # these reach into the module itself
+# This names an empty buffer that moves with the module, so that the graph can read its device from it.
+ANCHOR = "device_anchor"
+# TorchScript knows the float dtypes by these numbers.
+FLOATS = {5: torch.float16, 6: torch.float32, 15: torch.bfloat16}
+# These nodes reach into the module itself, so the weights of a graph that has one cannot be made its arguments.
+UNLIFTABLE = re.compile(r"prim::(SetAttr|CallMethod|ModuleContainerIndex|fork)")
 
 
 def load_graph(path: str) -> tuple[nn.Module, Arguments | None]:
-    """The model in a file, and the inputs with which it was exported, if the file has those."""
+    """Returns the model in a file, and the inputs with which it was exported if the file has those."""
     try:
         with zipfile.ZipFile(path) as archive:
             scripted = any(re.fullmatch(r"[^/]+/constants\.pkl", name) for name in archive.namelist())
@@ -47,7 +50,7 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 def movable(module: nn.Module, from_file: bool) -> nn.Module:
-    """A scripted module that a user's own code gives stays as it is, unless it is frozen."""
+    """Returns a module that can be copied, cast and moved. A scripted one from the user's code stays, unless frozen."""
     if isinstance(module, torch.jit.ScriptModule) and (from_file or not list(module.parameters())):
         if not hasattr(module, "forward") or not hasattr(module.forward, "graph"):
             raise CannotCheck("this TorchScript module has no `forward`; call its method from a module of your own")
@@ -62,7 +65,7 @@ def movable(module: nn.Module, from_file: bool) -> nn.Module:
 
 
 def _tie(module: nn.Module) -> None:
-    """A tied weight is loaded as two parameters over the same memory, of which the graph reads only one."""
+    """Ties weights again. A tied weight loads as two parameters over one memory, and the graph reads only one."""
     first: dict[Any, nn.Parameter] = {}
     for part in module.modules():
         for name, weight in list(part.named_parameters(recurse=False)):
@@ -82,7 +85,7 @@ def _guarded(guards: Callable[..., None], *inputs: Any) -> None:
 
 
 def is_scripted(module: nn.Module) -> bool:
-    """Whether some of it runs where Python's calls cannot be seen."""
+    """Returns whether a part of the module runs as TorchScript, whose calls cannot be seen from Python."""
     return any(isinstance(part, (Scripted, torch.jit.ScriptModule)) for part in module.modules())
 
 
@@ -91,7 +94,7 @@ def text_of_graphs(module: nn.Module) -> str:
 
 
 def names_a_dtype(module: nn.Module) -> bool:
-    """Whether it is a graph that casts to a float dtype, or makes a tensor of one, and so runs only as saved."""
+    """Returns whether the module is a graph that casts to a float dtype or creates one, and so runs only as saved."""
     if isinstance(module, Scripted):
         return any(_dtype_in(node) for node in _nodes(module.script.graph))
     parts = (part for part in module.modules() if isinstance(part, GraphModule) and hasattr(part, ANCHOR))
@@ -100,7 +103,7 @@ def names_a_dtype(module: nn.Module) -> bool:
 
 
 def _unpin(module: GraphModule) -> None:
-    """In place, make an exported graph use the device on which it finds itself."""
+    """Edits an exported graph to use the device that it has been moved to, and not the one that it was made on."""
     graph = module.graph
     module.register_buffer(ANCHOR, torch.empty(0, dtype=torch.int64), persistent=False)
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
@@ -119,7 +122,7 @@ def _unpin(module: GraphModule) -> None:
 
 
 def _cond(holds: Any, then: Callable[..., Any], otherwise: Callable[..., Any], operands: Any) -> Any:
-    """`torch.cond` in plain Python, where the ops of its branch can be seen."""
+    """Does what `torch.cond` does in plain Python, where the ops of the branch can be seen."""
     return (then if holds else otherwise)(*operands)
 
 
@@ -182,16 +185,12 @@ class Scripted(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         script = self.script
-        rest = script.module.forward.schema.arguments[1 + len(args) :]
-        missing = [
-            argument.name for argument in rest if argument.name not in kwargs and not argument.has_default_value()
-        ]
-        if (
-            missing
-            or kwargs.keys() - {argument.name for argument in rest}
-            or 1 + len(args) > len(script.module.forward.schema.arguments)
-        ):
-            names = ", ".join(argument.name for argument in script.module.forward.schema.arguments[1:])
+        parameters = script.module.forward.schema.arguments[1:]  # the first is `self`
+        rest = parameters[len(args) :]
+        missing = any(argument.name not in kwargs and not argument.has_default_value() for argument in rest)
+        unknown = kwargs.keys() - {argument.name for argument in rest}
+        if missing or unknown or len(args) > len(parameters):
+            names = ", ".join(argument.name for argument in parameters)
             raise CannotCheck(f"this TorchScript model takes ({names}), which its `inputs` do not fit")
         values = [kwargs.get(argument.name, argument.default_value) for argument in rest]
         tensors = [_attribute(self, name) for name in script.names]

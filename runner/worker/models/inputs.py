@@ -1,4 +1,4 @@
-"""A suite's descriptions of arguments, made into tensors and objects. Random values are drawn on the CPU."""
+"""Makes tensors and objects from a suite's descriptions of arguments. Random values are drawn on the CPU."""
 
 import inspect
 import pkgutil
@@ -27,14 +27,14 @@ class Arguments(NamedTuple):
         return function(*self.args, **self.kwargs)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Arguments":
-        """With each tensor changed. One that is passed twice stays one: self-attention depends on that."""
+        """Applies `change` to each tensor. A tensor that is passed twice stays one, which self-attention depends on."""
         changed = {id(tensor): change(tensor) for tensor in self.tensors()}
         for tensor in filter(_stays_on_host, self.tensors()):
             keep_on_host(changed[id(tensor)])
         return Arguments(*tree_map_only(Tensor, lambda tensor: changed[id(tensor)], tuple(self)))
 
     def to(self, device: torch.device) -> "Arguments":
-        """On the device, but for the tensors that must stay on the host."""
+        """Moves the tensors to the device, except those that must stay on the host."""
         return self.map(lambda tensor: tensor if _stays_on_host(tensor) else tensor.to(device))
 
     def tensors(self) -> list[Tensor]:
@@ -51,7 +51,7 @@ def _stays_on_host(tensor: Tensor) -> bool:
 
 
 def built(description: Any, seed: int) -> Any:
-    # Offset, or the first input would repeat the numbers of the first weight.
+    # The seed is offset, or the first input would repeat the numbers of the first weight.
     return _built(description, torch.Generator().manual_seed(seed + 0x9E3779B9))
 
 
@@ -107,7 +107,7 @@ def _from_file(path: str, key: str | None) -> Tensor:
 
 
 def read_tensors(path: str) -> Any:
-    """A file's tensor, or its tensors by name. No format is read in a way that could run code."""
+    """Returns a file's tensor, or its tensors by name. No format is read in a way that could run code."""
     try:
         return _read_tensors(path)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Letting a copy of a large model use the very weights that are held, so that the host has them only once."""
+"""Lets a copy of a large model share the weights of the loaded one, so that the host holds them only once."""
 
 from collections.abc import Callable
 
@@ -8,18 +8,23 @@ from torch import Tensor, nn
 from runner.core.trusted import trusted
 from runner.worker.pytorch import compat
 
-LARGE = 2**16  # elements of a tensor
-LARGE_MODEL = 2**24  # elements in such tensors; a smaller model is simply copied
+# A tensor is large from this many elements.
+LARGE = 2**16
+# A model whose large tensors have fewer elements than this in all is simply copied.
+LARGE_MODEL = 2**24
 
 
 def is_large(tensor: Tensor) -> bool:
-    """Whether it is worth sparing copies of it, and plain enough for that."""
+    """Returns whether the tensor is large enough to be worth sharing, and a plain float tensor."""
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
     return plain and tensor.numel() >= LARGE and tensor.is_floating_point()
 
 
 class Lender:
-    """A model that writes to its weights as it runs is built again, and from then on is copied."""
+    """Lends a model's large weights to its copies, and checks by checksums that they come back unchanged.
+
+    If a model writes to its weights as it runs, it is built again to restore them, and from then on is copied.
+    """
 
     def __init__(self, module: nn.Module | None = None, rebuild: Callable[[], nn.Module] | None = None) -> None:
         named = module.named_parameters() if module is not None and rebuild else ()
@@ -35,7 +40,7 @@ class Lender:
         return bool(self._storages)
 
     def lend(self, tensor: Tensor) -> Tensor:
-        """The tensor itself where it may be shared, and otherwise a copy."""
+        """Returns the tensor itself if it may be shared, and otherwise a copy."""
         if not (self._storages and is_large(tensor) and compat.storage_key(tensor) in self._storages):
             return tensor.clone()
         self._lent = True
@@ -43,7 +48,7 @@ class Lender:
 
     @trusted()
     def take_back(self) -> None:
-        """After a copy has run on the host: see that the weights are as they were."""
+        """Restores the weights if a copy has changed them. Call this after a copy has run on the host."""
         if not self._lent or self._checksums() == self._sums:
             return
         assert self._rebuild
@@ -56,13 +61,13 @@ class Lender:
 
     @trusted()
     def _checksums(self) -> list[tuple[int, list[list[int]]]]:
-        # A tensor's version would not do: a write through `.data`, or by a faulty kernel, leaves that as it is.
+        # A tensor's version would not do: a write through `.data`, or by a faulty kernel, does not advance it.
         with compat.plain_torch():
             return [(int(words.sum()), [end.tolist() for end in ends]) for words, *ends in self._parts]
 
 
 def _in_words(values: Tensor) -> list[Tensor]:
-    """Views of its 64-bit words, and of the bytes on either side of them."""
+    """Returns views of the values as aligned 64-bit words, and of the bytes before and after those words."""
     each = 8 // values.itemsize
     start = -values.storage_offset() % each
     stop = start + (len(values) - start) // each * each

@@ -1,4 +1,4 @@
-"""From a suite's description of a model to the model, built once and kept until another is asked for."""
+"""Builds the model that a suite describes, and keeps it until another is asked for."""
 
 import gc
 import json
@@ -29,11 +29,14 @@ from runner.worker.models.pretrained_inputs import Feed
 from runner.worker.models.quantised import activation_quantisation, has_packed_weights
 from runner.worker.user_modules import make_importable
 
-CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")  # where training scripts keep the weights
-WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+")  # of DistributedDataParallel and torch.compile
-WORTH_COLLECTING = 10**6  # parameters; a collection takes longer than checking a small model
+# Training scripts keep the weights under one of these keys.
+CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")
+# DistributedDataParallel and torch.compile put these before the name of each weight.
+WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+")
+# Garbage is collected only after a model with more parameters than this: it takes longer than checking a small one.
+WORTH_COLLECTING = 10**6
 ANY_USE = Demand()
-RUNNING = COPIES.keys() - {"place"}  # the checks that need inputs
+CHECKS_WITH_INPUTS = COPIES.keys() - {"place"}
 Admit = Callable[[Weights], None]
 _kept: dict[str, Model] = {}
 
@@ -41,7 +44,7 @@ _kept: dict[str, Model] = {}
 def load_model(
     spec: dict[str, Any], seed: int, demand: Demand = ANY_USE, progress: Callable[[str], None] = lambda text: None
 ) -> Model:
-    """Raises CannotCheck, if possible before anything is loaded, where `demand` would not fit in memory."""
+    """Returns the model. Raises CannotCheck, if possible before loading, if `demand` would not fit in memory."""
     key = json.dumps([spec, seed])
     if key not in _kept:
         held = sum(parameter.numel() for model in _kept.values() for parameter in model.held.parameters())
@@ -57,7 +60,7 @@ def load_model(
         if not _is_instance(spec):
             lender = Lender(model.held, lambda: _seeded(spec, seed, partial(ANY_USE.admit, spec, loaded=False)).held)
             model = replace(model, lender=lender)
-        if model.feed and demand.check in RUNNING:
+        if model.feed and demand.check in CHECKS_WITH_INPUTS:
             model.feed.load()
         _kept[key] = model
     demand.admit(spec, Weights.of(_kept[key].held), loaded=True)
@@ -65,13 +68,13 @@ def load_model(
 
 
 def _seeded(spec: dict[str, Any], seed: int, admit: Admit) -> Model:
-    with trusted(), torch.random.fork_rng(devices=[]):  # so that a case draws the same numbers either way
+    with trusted(), torch.random.fork_rng(devices=[]):  # a case draws the same numbers if the model was kept
         torch.default_generator.manual_seed(seed)
         return _load(spec, seed, admit)
 
 
 def _is_instance(spec: dict[str, Any]) -> bool:
-    """Such a model cannot be built again."""
+    """Returns whether `import` names a module that exists already, and so cannot be built again."""
     return "import" in spec and isinstance(pkgutil.resolve_name(spec["import"]), nn.Module)
 
 
@@ -102,7 +105,7 @@ def _load(spec: dict[str, Any], seed: int, admit: Admit) -> Model:
 
 
 def _of_the_user(spec: dict[str, Any], seed: int, admit: Admit) -> tuple[nn.Module, Arguments | None]:
-    """The model, and any inputs that come with it."""
+    """Returns a model that is not built in, and any inputs that come with it."""
     if "exported" in spec:
         admit(Weights(Path(spec["exported"]).stat().st_size, 0, 0, torch.float32))
         return load_graph(spec["exported"])
@@ -124,7 +127,7 @@ def _of_the_user(spec: dict[str, Any], seed: int, admit: Admit) -> tuple[nn.Modu
 
 
 def _is_refusal(error: Exception) -> bool:
-    """Whether transformers declines a name or a class, or asks for a package. A broken import keeps its traceback."""
+    """Returns whether transformers refused a name or a class, or asked for a package, and is not itself broken."""
     if isinstance(error, ImportError):
         return type(error) is ImportError and not error.name and not error.__cause__
     return not isinstance(error, CannotCheck)
@@ -163,13 +166,13 @@ def _pretrained(spec: dict[str, Any], options: dict[str, Any], admit: Admit) -> 
         raise ValueError(f"transformers {transformers.__version__} has no class {name!r}")
     if weights := sized_on_meta(partial(_from_config, transformers, name, source, options)):
         admit(weights)
-    if Version(transformers.__version__).major < 5 and "dtype" not in options:  # which widened every checkpoint
+    if Version(transformers.__version__).major < 5 and "dtype" not in options:  # it upcast every checkpoint
         options.setdefault("torch_dtype", "auto")
     return getattr(transformers, name).from_pretrained(source, **options)
 
 
 def _from_config(transformers: Any, name: str, source: str, options: dict[str, Any]) -> nn.Module:
-    """With the dtype that loading will give it. This needs the config alone, so nothing large is downloaded."""
+    """Builds the model in the dtype that loading will give it, from the config alone: nothing large is downloaded."""
     config, kind = transformers.AutoConfig.from_pretrained(source, **options), getattr(transformers, name)
     if getattr(config, "quantization_config", None) or "quantization_config" in options:
         raise NotImplementedError("the config does not say how large quantised weights are")
@@ -195,7 +198,7 @@ def _load_weights(module: nn.Module, path: str) -> None:
 
 
 def _make_repeatable(module: nn.Module, train: bool) -> dict[tuple[str, str], float]:
-    """Take away what would make two healthy runs differ. Returns the dropout rates that it set to zero."""
+    """Removes what would make two healthy runs differ. Returns the dropout rates that it set to zero."""
     rates = {}
     with suppress(NotImplementedError):  # an exported graph stays in the mode in which it was made
         module.train(train)

@@ -1,4 +1,4 @@
-"""Running a model on the CPU even though its code names another device, as in `.cuda()` or `device="cuda"`."""
+"""Runs a model on the CPU even though its code names another device, as in `.cuda()` or `device="cuda"`."""
 
 import re
 from functools import partial, wraps
@@ -23,7 +23,7 @@ def _on_fetched(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 def on_host(run: Run = _on_fetched) -> Calls:
-    """`run` must see to it that each argument is `fetched`."""
+    """Returns a mode that redirects every device to the CPU. `run` must pass each argument through `fetched`."""
     return Calls(partial(_run_on_host, run))
 
 
@@ -49,7 +49,10 @@ def _run_on_host(run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[st
 
 
 def _backward_within(mode: Calls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Hooks, checkpoints and custom functions run the model's code again, and a mode is off within what it handles."""
+    """Runs a backward pass with the mode on, which it is not inside its own handler.
+
+    Hooks, checkpoints and custom functions run the model's code again during that pass.
+    """
     if function is Tensor.backward:
         kwargs = {"grad_tensors" if key == "gradient" else key: value for key, value in kwargs.items()}
     else:  # newer releases of torch hand over this call as well, unless it names edges of the graph and not tensors
@@ -60,7 +63,7 @@ def _backward_within(mode: Calls, function: Any, args: tuple[Any, ...], kwargs: 
 
 
 def _drawn_on(device: torch.device, function: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Only its own device can repeat a generator's numbers, and only in the dtype in which the target drew them."""
+    """Draws from a device's generator and fetches the result. Its numbers repeat only there, and only in float32."""
 
     def sent(tensor: Tensor) -> Tensor:
         return tensor.to(device, torch.float32 if tensor.is_floating_point() else None)
@@ -77,5 +80,5 @@ def _drawn_on(device: torch.device, function: Any, /, *args: Any, **kwargs: Any)
 
 
 def fetched(value: Any) -> Any:
-    """For the tensors that a model keeps on a device, as in a global or a plain attribute."""
+    """Copies a tensor to the CPU if the model keeps it on a device, as in a global or a plain attribute."""
     return value.cpu() if isinstance(value, Tensor) and not (value.is_cpu or value.is_meta) else value

@@ -1,4 +1,4 @@
-"""The tensors in whatever a model returns, by name."""
+"""Finds and names the tensors in whatever a model returns."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def select_outputs(returned: Any, path: str | None = None) -> dict[str, Tensor]:
-    """Every tensor under `path`, in the order returned. Other objects, such as caches, are passed over."""
+    """Returns every tensor under `path`, in the order returned. Other objects, such as caches, are passed over."""
     for step in path.split(".") if path else []:
         parts = _parts(returned)
         if step in parts:
@@ -19,12 +19,13 @@ def select_outputs(returned: Any, path: str | None = None) -> dict[str, Tensor]:
         elif not (isinstance(returned, Tensor) and step == "0"):
             choices = f"it has {', '.join(parts)}" if parts else f"it is a {type(returned).__name__}"
             raise LookupError(f"`output: {path}`: the model's output has no {step!r}; {choices}")
-    named = path if path and not path[0].isdigit() else f"output.{path}" if path else ""
-    return dict(_tensors(returned, named))
+    if path and path[0].isdigit():
+        path = f"output.{path}"
+    return dict(_tensors(returned, path or ""))
 
 
 def split_outputs(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Those that are float or complex, and the integer and boolean ones."""
+    """Returns the float and complex tensors, and then the integer and boolean ones."""
     floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point() or tensor.is_complex()}
     return floats, {name: tensor for name, tensor in tensors.items() if name not in floats}
 

@@ -1,4 +1,4 @@
-"""Inputs for a model of transformers whose suite gives none: from its prompts, its config and its processor."""
+"""Makes inputs for a Hugging Face model whose suite gives none, from its prompts, its config and its processor."""
 
 import inspect
 import json
@@ -36,14 +36,14 @@ def is_causal(module: Any) -> bool:
 
 
 def pad_token(module: Any) -> int:
-    """Any id would do, as pads are masked. But some models find the end of a prompt by their config's."""
+    """Returns the id to pad with. Pads are masked, but some models find the end of a prompt by their config's id."""
     config = getattr(module.config, "text_config", None) or module.config
     named = (getattr(config, name, None) for name in ("pad_token_id", "eos_token_id"))
     return next((token for token in named if type(token) is int and 0 <= token < vocabulary(module)), 0)
 
 
 def start_token(module: Any) -> int:
-    """What an encoder-decoder's decoder reads first."""
+    """Returns the token that the decoder of an encoder-decoder reads first."""
     configs = (getattr(module, "generation_config", None), module.config)
     named = (getattr(config, name, None) for name in ("decoder_start_token_id", "bos_token_id") for config in configs)
     return next((token for token in named if type(token) is int and token < vocabulary(module)), pad_token(module))
@@ -56,7 +56,7 @@ def vocabulary(module: Any) -> int:
 
 
 class Feed:
-    """Makes them when they are first wanted, so a check that runs nothing fetches no tokenizer."""
+    """Makes a model's inputs when they are first needed, so a check that runs nothing fetches no tokenizer."""
 
     def __init__(self, module: Any, spec: dict[str, Any], seed: int) -> None:
         self._module, self._seed, self._name = module, seed, spec["name"]
@@ -75,19 +75,19 @@ class Feed:
         return None
 
     def load(self) -> None:
-        """The tokenizer, if the model reads text."""
+        """Loads the tokenizer now, if the model reads text."""
         if self._main == "input_ids":
             _ = self.tokenizer
 
     def inputs(self, draw: int = 0) -> Arguments:
-        """For one forward pass. Each `draw` has other values in the same shapes, but for the suite's own prompts."""
+        """Returns inputs for a forward pass. Each `draw` has new values in the same shapes, but given prompts stay."""
         module, generator = self._module, self._generator(draw)
         made = self._main_input(generator, 0, False, shuffled=draw > 0)
         takes = accepted(module)
         if is_causal(module) and "attention_mask" in made and "position_ids" in takes:
             made["position_ids"] = (made["attention_mask"].cumsum(1) - 1).clamp(min=0)
         if {"input_ids", "pixel_values"} <= takes and (self._main == "pixel_values" or not module.can_generate()):
-            made = self._text(generator, 0, False, draw > 0) | self._pictures(generator)  # it matches or captions them
+            made = self._text(generator, 0, False, draw > 0) | self._pictures(generator)  # it takes text and pictures
         if module.config.is_encoder_decoder and "decoder_input_ids" in takes and self._needs_a_target():
             length = min(DECODER_TOKENS, prompts.context_of(module.config, decoder=True) or DECODER_TOKENS)
             rows = prompts.drawn(
@@ -101,11 +101,11 @@ class Feed:
         return Arguments((), {name: tensor for name, tensor in made.items() if name in takes or name == self._main})
 
     def to_continue(self, new_tokens: int) -> dict[str, Tensor]:
-        """For generation. Our own prompts then include a long one."""
+        """Returns inputs for generation. If the suite gives no prompts, one of the default ones is long."""
         return self._main_input(self._generator(0), new_tokens if is_causal(self._module) else 0, True)
 
     def without_padding(self, outputs: dict[str, Tensor], inputs: Arguments) -> dict[str, Tensor]:
-        """A pad on the left can attend to nothing, and what comes of that differs between healthy kernels."""
+        """Zeroes the outputs at pads. A pad on the left attends to nothing, and healthy kernels differ there."""
         mask = inputs.kwargs.get("attention_mask")
         if mask is None or not is_causal(self._module):
             return outputs
@@ -119,7 +119,7 @@ class Feed:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """None for a checkpoint that has none. transformers would make up an empty one from the config."""
+        """The checkpoint's tokenizer, or None if it has none: transformers would make up an empty one."""
         if not any(map(self._file, TOKENIZER_FILES)):
             return None
         import transformers
@@ -158,7 +158,7 @@ class Feed:
         )
 
     def _text(self, generator: torch.Generator, reserved: int, long: bool, shuffled: bool) -> dict[str, Tensor]:
-        """`reserved` positions of the context are left for what is generated."""
+        """Returns a padded batch of prompts, which leaves `reserved` positions of the context for generated tokens."""
         context = prompts.context_of(self._module.config)
         if context and (offset := getattr(getattr(self._module.base_model, "embeddings", None), "padding_idx", None)):
             context -= offset + 1  # RoBERTa counts its positions from there
@@ -206,7 +206,7 @@ class Feed:
         return {"pixel_values": signals.pictures(self._module.config, settings or {}, 2, generator)}
 
     def _needs_a_target(self) -> bool:
-        """A classifier or a question answerer on an encoder-decoder makes its decoder's input from the encoder's."""
+        """Returns False for a classifier or a question answerer, which makes its decoder's input from the encoder's."""
         return not type(self._module).__name__.endswith(("ForSequenceClassification", "ForQuestionAnswering"))
 
     @cached_property
@@ -237,13 +237,13 @@ def _required(module: nn.Module) -> list[str]:
 
 
 def _takes_a_batch(module: Any) -> bool:
-    """A classifier on a decoder finds the end of each row by its config's pad token, and may have none."""
+    """Returns False for a classifier on a decoder that has no pad token, by which it finds the end of each row."""
     config = getattr(module.config, "text_config", None) or module.config
     classifies = type(module).__name__.endswith("ForSequenceClassification") and hasattr(module, "score")
     return not classifies or getattr(config, "pad_token_id", None) is not None
 
 
 def _shuffled(tokens: Tokens, generator: torch.Generator) -> Tokens:
-    """The first and the last may be special, and stay."""
+    """Shuffles all tokens but the first and the last, which may be special."""
     inner = tokens[1:-1]
     return [*tokens[:1], *(inner[i] for i in torch.randperm(len(inner), generator=generator)), *tokens[1:][-1:]]

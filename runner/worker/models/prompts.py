@@ -17,16 +17,19 @@ STORY = (
     "When the inspector asked why the brass was so bright, she said that there was little else to do.",
     "Gulls nested under the gallery in spring, and a grey seal slept on the landing at low tide.",
 )
-RANDOM_LENGTHS = (16, 7)  # of the short prompts, where there is no tokenizer
-LONG = 600  # tokens: bf16 stops counting at 256, and many tables and tiles end at 512
-LIMITS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
+# Where there is no tokenizer, the two short prompts are random ids of these lengths.
+RANDOM_LENGTHS = (16, 7)
+# The long prompt has this many tokens: bf16 holds integers only up to 256, and many tables and tiles end at 512.
+LONG = 600
+CONTEXT_KEYS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
 Tokens = list[int]
 
 
 def context_of(config: Any, decoder: bool = False) -> int | None:
-    """The most positions that it takes, if it has a limit."""
+    """Returns the most positions that the model takes, or None if it has no limit."""
     part = getattr(config, "decoder" if decoder else "encoder", None) or getattr(config, "text_config", None) or config
-    limit = next(filter(None, (getattr(part, name, None) for name in LIMITS[not decoder :])), None)
+    keys = CONTEXT_KEYS if decoder else CONTEXT_KEYS[1:]
+    limit = next(filter(None, (getattr(part, key, None) for key in keys)), None)
     return limit if isinstance(limit, int) and limit > 0 else None
 
 
@@ -40,18 +43,16 @@ def tokenised(tokenizer: Any, prompt: str, chat: bool = False) -> Tokens:
 
 
 def written(tokenizer: Any, chat: bool, long: bool) -> list[Tokens]:
-    """Our own prompts. The long one never repeats a stretch of tokens, so that each position matters."""
+    """Returns the default prompts. The long one never repeats a stretch of tokens, so that each position matters."""
     prompts = [tokenised(tokenizer, prompt, chat) for prompt in SHORT]
-    days = (f"Day {day}. {line}" for day, line in enumerate(islice(cycle(STORY), LONG // 15), 1))
-    return (
-        [shortened(tokenised(tokenizer, " ".join(days) + " On the last day", chat), LONG), prompts[1]]
-        if long
-        else prompts
-    )
+    if long:
+        days = (f"Day {day}. {line}" for day, line in enumerate(islice(cycle(STORY), LONG // 15), 1))
+        prompts[0] = shortened(tokenised(tokenizer, " ".join(days) + " On the last day", chat), LONG)
+    return prompts
 
 
 def drawn(config: Any, vocabulary: int, lengths: Sequence[int], generator: torch.Generator) -> list[Tokens]:
-    """Random ids. None is special, as a model may take those for padding or for the place of an image."""
+    """Returns prompts of random ids. None is special, as a model may take those for padding or for an image's place."""
     settings = vars(config) | vars(getattr(config, "text_config", None) or config)
     special = [value for key, value in settings.items() if key.endswith(("token_id", "token_index"))]
     taken = torch.tensor([i for ids in special for i in (ids if isinstance(ids, list) else [ids]) if type(i) is int])
@@ -65,14 +66,14 @@ def drawn(config: Any, vocabulary: int, lengths: Sequence[int], generator: torch
 
 
 def shortened(tokens: Tokens, room: int | None) -> Tokens:
-    """Cut in the middle, since the special tokens are at the ends."""
+    """Cuts a prompt to `room` tokens by removing its middle, since the special tokens are at the ends."""
     if room is None or len(tokens) <= room:
         return tokens
     return tokens[: room - room // 2] + tokens[len(tokens) - room // 2 :]
 
 
 def padded(prompts: Sequence[Tokens], pad: int, left: bool, spare: int = 0) -> dict[str, Tensor]:
-    """`spare` is how many pads even the longest prompt gets."""
+    """Returns the prompts as one batch with its mask. Even the longest prompt gets `spare` pads."""
     width = max(map(len, prompts)) + spare
 
     def rows(lists: Sequence[Tokens], filler: int) -> Tensor:

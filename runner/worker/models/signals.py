@@ -7,14 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-EDGE = 224  # of a picture, where nothing says
-FREE_EDGE = 256  # at most, for a model that takes any size: a detector's own 800 would make its reference slow
+# A picture has this many pixels a side if neither the config nor the processor says.
+DEFAULT_EDGE = 224
+# A model that takes any size gets at most this many: a detector's own 800 would make its reference slow.
+MAX_FREE_EDGE = 256
 RATE, SECONDS = 16000, 1
-FRAMES = 100  # of features, for a model that takes any number
+# A model that takes any number of frames of audio features gets this many.
+FRAMES = 100
 
 
 def pictures(config: Any, processor: dict[str, Any], count: int, generator: torch.Generator) -> Tensor:
-    """Smooth patches of colour with some grain. `processor` holds the image processor's settings, or is empty."""
+    """Returns smooth patches of colour with some noise. `processor` has the image processor's settings, or is empty."""
     config = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
     channels, frames = getattr(config, "num_channels", 3), getattr(config, "num_frames", None)
     size = _size(config, processor)
@@ -33,13 +36,13 @@ def _size(config: Any, processor: dict[str, Any]) -> list[int]:
     if isinstance(size, dict):
         size = [size["height"], size["width"]] if "height" in size else size.get("shortest_edge")
     if isinstance(size, int) and not own:
-        size = min(size, FREE_EDGE)
-    size = size or own or EDGE
+        size = min(size, MAX_FREE_EDGE)
+    size = size or own or DEFAULT_EDGE
     return [size, size] if isinstance(size, int) else list(size)
 
 
 def sounds(config: Any, extractor: Any, name: str, count: int, generator: torch.Generator) -> dict[str, Tensor]:
-    """Clips of one length, from the feature extractor or, without one, in the shape that the config implies."""
+    """Returns clips of one length, from the feature extractor or, without one, in the shape that the config implies."""
     if extractor is not None:
         rate = extractor.sampling_rate
         features = extractor(list(_hums(count, rate, generator).numpy()), sampling_rate=rate, return_tensors="pt")
@@ -53,7 +56,7 @@ def sounds(config: Any, extractor: Any, name: str, count: int, generator: torch.
 
 
 def _shape_of_features(config: Any) -> tuple[int, int] | None:
-    """None for a model that takes the waveform itself."""
+    """Returns the shape of one clip's features, or None for a model that takes the waveform itself."""
     if bins := getattr(config, "num_mel_bins", None):
         if positions := getattr(config, "max_source_positions", None):
             return bins, 2 * positions  # as in Whisper, whose convolutions halve the frames
@@ -63,7 +66,7 @@ def _shape_of_features(config: Any) -> tuple[int, int] | None:
 
 
 def _hums(count: int, rate: int, generator: torch.Generator) -> Tensor:
-    """A rising tone with the overtones of a voice, which swells and fades, over a little noise."""
+    """Returns a rising tone with the overtones of a voice, which swells and fades, over a little noise."""
     time = torch.arange(SECONDS * rate) / rate
     phase = 2 * math.pi * (100 + 120 * torch.rand(count, 1, generator=generator)) * (time + 0.2 * time**2)
     tone = torch.stack([(overtone * phase).sin() / overtone for overtone in range(1, 12)]).sum(0)

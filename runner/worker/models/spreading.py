@@ -24,13 +24,13 @@ def spread(backend: Backend, module: nn.Module) -> nn.Module:
 
 
 def _memory_of(backend: Backend) -> int:
-    """Its whole memory rather than what is free, so that every pass of a case gets the same map."""
+    """Returns the device's whole memory and not what is free, so that every pass of a case gets the same map."""
     with suppress(Skip):
         return backend.memory().limit
     return 2**60
 
 
 def _repeated_layers(module: nn.Module) -> set[str]:
-    """These add their input to their output, which must then be on one device."""
+    """Returns the classes of the stacked layers. Each adds its input to its output, so it must stay on one device."""
     lists = (part for part in module.modules() if isinstance(part, (nn.ModuleList, nn.Sequential)))
     return {type(layer).__name__ for part in lists for layer in part} - {type(module).__name__}

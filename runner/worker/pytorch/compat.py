@@ -1,7 +1,7 @@
 """Every private name of torch and torch-xla that we use, so that a new release breaks one file.
 
-A name holds for torch 2.4 to 2.14, or torch-xla 2.4 to 2.9, unless it says otherwise. Those that import the compiler
-do so when they are called, as that takes as long as importing torch.
+Each works on torch 2.4 to 2.14, or torch-xla 2.4 to 2.9, unless it says otherwise. Functions that need the compiler
+import it when they are called, as that takes as long as importing torch.
 """
 
 import sys
@@ -37,39 +37,39 @@ __all__ = [
 class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or entering the mode imports the compiler
+        return False  # otherwise, entering the mode imports the compiler
 
 
 def conjugates_for(args: Any) -> AbstractContextManager[Any]:
-    """In a mode's handler torch ignores a lazy `conj`, so a kernel that uses one, as `pinv` does, would be wrong."""
+    """Returns a context in which a mode's handler honours a lazy `conj`. Without it, ops like `pinv` are wrong."""
     if args and isinstance(args[0], Tensor) and args[0].dtype.is_complex:
         return torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False)
     return nullcontext()
 
 
-def schema_of(op: Any) -> Any:
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
-def has_kernel(op: Any) -> bool:
-    """False for an overload that exists for TorchScript alone."""
+def has_kernel(op: OpOverload) -> bool:
+    """Returns whether the dispatcher knows the op. Some overloads exist for TorchScript alone."""
     return bool(torch._C._dispatch_has_kernel(op.name()))
 
 
-def is_composite(op: Any) -> bool:
-    """Whether it is written in terms of other ops on every device."""
+def is_composite(op: OpOverload) -> bool:
+    """Returns whether the op is written in terms of other ops on every device."""
     has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     kernels = ("CPU", "CUDA", "MPS", "XPU", "PrivateUse1", "CompositeExplicitAutograd")
     return has_kernel(op) and has("CompositeImplicitAutograd") and not any(map(has, kernels))
 
 
-def run_composite(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """torch's own C++ formula. `op.decompose` may take a Python one, whose bits differ."""
+def run_composite(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs a composite op by torch's C++ formula. `op.decompose` may take a Python one, whose bits differ."""
     return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def decomposition_of(op: Any) -> Callable[..., Any] | None:
-    """torch's own formula for it in other ops, if there is one."""
+def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
+    """Returns torch's own formula for the op in terms of other ops, if there is one."""
     return import_module("torch._decomp").decomposition_table.get(op)
 
 
@@ -79,7 +79,7 @@ AUTOCAST = torch._C._dispatch_tls_local_exclude_set()  # a thread starts without
 
 @contextmanager
 def plain_torch() -> Iterator[None]:
-    """Inside a dispatch mode, torch as a new thread has it: with autograd, and without modes or autocast."""
+    """Gives code inside a dispatch mode the state of a new thread: autograd works, with no modes and no autocast."""
     with ExitStack() as stack:
         if torch._C._len_torch_dispatch_stack():
             stack.enter_context(without_dispatch_modes())
@@ -90,7 +90,7 @@ def plain_torch() -> Iterator[None]:
 
 
 def last_node_number() -> int:
-    """Of the autograd node that this thread made last. A node is made before its op runs."""
+    """Returns the sequence number of this thread's latest autograd node. A node is made before its op runs."""
     return torch._C._autograd._get_sequence_nr() - 1
 
 
@@ -109,7 +109,7 @@ def without_dispatch_key(key: DispatchKey) -> AbstractContextManager[Any]:
 
 @contextmanager
 def with_autograd() -> Iterator[None]:
-    """A dispatch mode's handler runs below autograd, where `enable_grad` alone records nothing."""
+    """Lets autograd record inside a dispatch mode's handler, where `enable_grad` alone records nothing."""
     exclude = torch._C._SetExcludeDispatchKeyGuard
     with (
         torch.inference_mode(False),
@@ -130,18 +130,18 @@ def in_backward() -> bool:
 
 
 def in_functorch() -> bool:
-    """Whether a transform of `torch.func` is running, in which tensors are wrappers."""
+    """Returns whether a transform of `torch.func` is running, in which tensors are wrappers."""
     return bool(torch._C._are_functorch_transforms_active())
 
 
 def is_transformed(tensor: Tensor) -> bool:
-    """Whether it is such a wrapper."""
+    """Returns whether the tensor is a wrapper that a transform of `torch.func` has made."""
     return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
 @contextmanager
 def noticing_functions(notice: Callable[[Any, tuple[Any, ...], dict[str, Any]], None]) -> Iterator[None]:
-    """`notice` gets the class and the arguments of each autograd Function whose `forward` is about to run.
+    """Calls `notice` with the class and the arguments of each autograd Function whose `forward` is about to run.
 
     `apply` cannot be wrapped instead: a model may have looked it up long before, and from torch 2.14 it is native.
     """
@@ -165,7 +165,7 @@ def noticing_functions(notice: Callable[[Any, tuple[Any, ...], dict[str, Any]], 
 
 
 def dispatcher_state() -> dict[str, object]:
-    """What stands between a call and its kernel. Autocast, inference mode and torch.func all show in the keys."""
+    """Returns the state that decides which kernel a call reaches. Autocast and inference mode show in the keys."""
     native = torch._C
     hooks = getattr(native._autograd, "_top_saved_tensors_default_hooks", None)  # not in torch 2.4
     return {
@@ -184,17 +184,18 @@ def remove_kernels(library: torch.library.Library) -> None:
 
 
 def out_of_tree_name() -> str:
-    """The device type in torch's slot for vendors; `privateuseone` until one has renamed it."""
+    """Returns the device type in torch's slot for vendors, which is `privateuseone` until a vendor renames it."""
     return torch._C._get_privateuse1_backend_name()
 
 
 # --- Tensors and modules
 
-MODULE_CALL = "_call_impl"  # the function on the stack for each module that is running
+# The stack has a frame of this function for each module that is running.
+MODULE_CALL = "_call_impl"
 
 
 def storage_key(tensor: Tensor) -> int:
-    """The same for tensors that share memory, even where that memory is empty. A sparse one has its own."""
+    """Returns a number that tensors share if they share a storage, even an empty one. A sparse tensor has its own."""
     with without_function_modes():
         return int((tensor.untyped_storage() if tensor.layout is torch.strided else tensor)._cdata)
 
@@ -206,7 +207,7 @@ class WrapperTensor(Tensor):
 
 
 def wrapper(kind: Any, shape: Any, strides: Any = None, offset: Any = None) -> Any:
-    """A float64 one on the CPU."""
+    """Returns an instance of the WrapperTensor subclass `kind`, which passes for a float64 tensor on the CPU."""
     with without_function_modes():
         return Tensor._make_wrapper_subclass(
             kind, shape, strides, offset, dtype=torch.float64, device=torch.device("cpu")
@@ -214,18 +215,18 @@ def wrapper(kind: Any, shape: Any, strides: Any = None, offset: Any = None) -> A
 
 
 def version_of(tensor: Tensor) -> int:
-    """How often it has been written. An inference tensor keeps no count."""
+    """Returns how often the tensor has been written. An inference tensor keeps no count, and gives 0."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def inner_tensors(tensor: Any) -> dict[str, Tensor]:
-    """Those in which a subclass keeps its data."""
+    """Returns, by name, the tensors in which a tensor subclass keeps its data."""
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
     return {name: getattr(tensor, name) for name in names}
 
 
 def activation_grid(tensor: Tensor, reduce_range: bool) -> tuple[float, int]:
-    """The step and the zero point that dynamic quantisation chooses."""
+    """Returns the scale and the zero point that dynamic quantisation chooses for the tensor."""
     return torch._choose_qparams_per_tensor(tensor, reduce_range)
 
 
@@ -234,12 +235,12 @@ def parsed_schema(text: str) -> Any:
 
 
 def run_graph(graph: Any, module: Any, *args: Any) -> Any:
-    """Call a TorchScript graph whose first input is that module. Nothing that an earlier call profiled is used."""
+    """Calls a TorchScript graph whose first input is that module. Nothing that an earlier call profiled is used."""
     return torch._C._create_function_from_graph("forward", graph.copy())(module._c, *args)
 
 
 def global_hook_tables() -> list[dict[Any, Any]]:
-    """Where `register_module_forward_hook` and its kin keep their hooks."""
+    """Returns the dicts in which `register_module_forward_hook` and similar functions keep their hooks."""
     tables = vars(torch.nn.modules.module).items()
     return [table for name, table in tables if name.startswith("_global_") and isinstance(table, dict)]
 
@@ -251,20 +252,20 @@ COMPILER_PARTS = ("inductor", "dynamo", "functorch")
 
 
 def compile_backend(name: str, inductor_settings: dict[str, Any]) -> Callable[..., Any]:
-    """With settings it is inductor, as `torch.compile(options=...)` makes it."""
+    """Returns the compiler of that name or, given settings, Inductor as `torch.compile(options=...)` makes it."""
     if inductor_settings:
         return torch._TorchCompileInductorWrapper(None, inductor_settings, None)
     return import_module("torch._dynamo").lookup_backend(name)
 
 
 def compiler_config(part: str) -> Any:
-    """Has `get_config_copy` and `patch`."""
+    """Returns the config module of one of COMPILER_PARTS, which has `get_config_copy` and `patch`."""
     return import_module(f"torch._{part}.config")
 
 
 def compiler_state() -> dict[str, object]:
-    """The settings that are not the defaults, without importing the compiler. The stance is from torch 2.6."""
-    stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    """Returns the compiler's settings that are not at their defaults, without importing the compiler."""
+    stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)  # from torch 2.6
     changed: dict[str, object] = {"stance": stance} if stance and stance != type(stance)() else {}
     for name in (*(f"torch._{part}.config" for part in COMPILER_PARTS), "torch.compiler.config"):
         if config := sys.modules.get(name):
@@ -281,7 +282,7 @@ def settings_of_mode(mode: str) -> dict[str, Any]:
 
 @contextmanager
 def fresh_compiler() -> Iterator[None]:
-    """Nothing compiled before is used or left behind, and a compiler's error is not hidden by a retreat to eager."""
+    """Resets the compiler on entry and exit, and makes it raise its errors instead of falling back to eager."""
     dynamo = import_module("torch._dynamo")
     dynamo.reset()
     try:
@@ -302,7 +303,7 @@ def inductor_serves(device_type: str) -> bool:
 
 
 def xla_pjrt() -> Any:
-    """Has `run_multiprocess` and `spawn_threads`."""
+    """Returns the module that has `run_multiprocess` and `spawn_threads`."""
     return import_module("torch_xla._internal.pjrt")
 
 
@@ -311,7 +312,7 @@ def xla_tpu_version() -> int:
 
 
 def xla_matmul_precision() -> str | None:
-    """None before torch-xla 2.8, where it cannot be read."""
+    """Returns the precision of matrix products, or None before torch-xla 2.8, where it cannot be read."""
     read = getattr(import_module("torch_xla")._XLAC, "_xla_get_mat_mul_precision", None)
     return read() if read else None
 

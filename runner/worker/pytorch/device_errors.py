@@ -1,11 +1,11 @@
-"""Telling an error of the device from one of the software around it."""
+"""Tells an error of the device from an error of the software around it."""
 
 import re
 import sys
 
 from runner.core.reasons.trouble import Trouble
 
-# The runtime's codes, which CUDA and HIP share, and its own words for each: torch has the code only from 2.8.
+# CUDA and HIP share these error codes. torch passes the code on only from 2.8, so each has the runtime's text too.
 CODES = {
     2: (Trouble.MEMORY, "out of memory"),
     46: (Trouble.BUSY, "busy or unavailable"),
@@ -29,23 +29,23 @@ MAX_CAUSES = 8
 
 
 def trouble_of(error: BaseException) -> Trouble:
-    """Of the error or, where a check has wrapped it, of its cause."""
+    """Returns the kind of trouble that the error shows or, where a check has wrapped it, that its cause shows."""
     cause: BaseException | None = error
     for _ in range(MAX_CAUSES):
-        if cause and (trouble := _own(cause)):
+        if cause and (trouble := _classify(cause)):
             return trouble
         cause = cause and cause.__cause__
     return Trouble.ERROR
 
 
 def is_the_runtimes(error: BaseException) -> bool:
-    """Whether the device's runtime or one of its libraries raised it, whatever its code."""
+    """Returns whether the device's runtime or one of its libraries raised the error, whatever its code."""
     accelerator_error = getattr(sys.modules.get("torch"), "AcceleratorError", ())
     return isinstance(error, accelerator_error) or bool(LIBRARY.match(str(error)) or LEVEL_ZERO.match(str(error)))
 
 
-def _own(error: BaseException) -> Trouble | None:
-    torch = sys.modules.get("torch")  # importing it may be what failed
+def _classify(error: BaseException) -> Trouble | None:
+    torch = sys.modules.get("torch")  # importing torch may be what failed
     if isinstance(error, (MemoryError, getattr(getattr(torch, "cuda", None), "OutOfMemoryError", MemoryError))):
         return Trouble.MEMORY
     if isinstance(error, ImportError):

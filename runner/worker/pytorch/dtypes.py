@@ -8,11 +8,11 @@ import torch
 @dataclass(frozen=True)
 class Precision:
     name: str
-    dtype: torch.dtype  # how it is stored
-    bits: int  # of the significand, the implicit one included
-    limit: float  # for a whole model
-    builtin_limit: float  # for the built-in models, where a residual path would dilute TF32 to under 1e-4
-    layer_limit: float  # for one layer on its own inputs: under 1% even in bf16
+    dtype: torch.dtype  # the dtype in which values are stored
+    bits: int  # the length of the significand, with its implicit bit
+    limit: float  # the relative error that a whole model may have
+    builtin_limit: float  # the same for a built-in model, whose residual path would dilute TF32 to under 1e-4
+    layer_limit: float  # the same for one layer on its own inputs, which is under 1% even in bf16
 
     @property
     def roundoff(self) -> float:

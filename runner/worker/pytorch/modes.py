@@ -1,4 +1,4 @@
-"""Standing between a model and torch: at each function that Python calls, or at each op that reaches a kernel."""
+"""Modes that intercept a model's work: each torch function that Python calls, or each op that reaches a kernel."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,8 @@ from torch.overrides import TorchFunctionMode
 
 from runner.worker.pytorch.compat import DispatchMode, conjugates_for, tree_leaves
 
-Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # given a function and its arguments, returns its result
+# A handler is given the intercepted function or op with its arguments, and returns the result.
+Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
 def unchanged(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -16,7 +17,7 @@ def unchanged(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 
 def name_of(function: Any) -> str:
-    """`relu` for `torch.relu`, `Tensor.relu_` and `aten.relu.default` alike."""
+    """Returns a function's bare name: `relu` for `torch.relu`, `Tensor.relu_` and `aten.relu.default` alike."""
     return str(getattr(function, "__name__", "")).partition(".")[0].strip("_")
 
 
@@ -25,7 +26,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 class Calls(TorchFunctionMode):
-    """Hands over each torch function and tensor method, above autograd. It switches off torch's fused layers."""
+    """Calls `run` for each torch function and tensor method, above autograd. It switches off torch's fused layers."""
 
     def __init__(self, run: Run) -> None:
         super().__init__()
@@ -36,7 +37,7 @@ class Calls(TorchFunctionMode):
 
 
 class Ops(DispatchMode):
-    """Hands over each ATen op, below autograd and autocast, those of a backward pass too."""
+    """Calls `run` for each ATen op, below autograd and autocast. That includes the ops of a backward pass."""
 
     def __init__(self, run: Run = unchanged) -> None:
         super().__init__()

@@ -19,13 +19,13 @@ def watch(monkeypatch):
 
     def run(timeout, patience=None, stall=(0, 0), computing=False, ends=1000, messages=None):
         now, reply = 0, Reply(begun=True)
-        stillness = SimpleNamespace(seconds=0, stopped=0, computing=computing, look=bool, moved=bool)
+        silence = SimpleNamespace(seconds=0, stopped=0, computing=computing, look=bool, moved=bool)
         monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: now))
-        monkeypatch.setattr(watchdog, "SilenceTimer", lambda pid: stillness)
+        monkeypatch.setattr(watchdog, "SilenceTimer", lambda pid: silence)
         monkeypatch.setattr("runner.core.process.cpu.seconds_kept_waiting", lambda pid: {})
         dog = Watchdog(0, timeout, patience)
         for now in range(1, ends):
-            stillness.seconds = now - stall[0] if stall[0] < now <= stall[1] else 0
+            silence.seconds = now - stall[0] if stall[0] < now <= stall[1] else 0
             if now in (messages or {}):
                 dog.hear(messages[now])
             if dog.gives_up(reply):
