@@ -39,7 +39,7 @@ def run_check(
     during: AbstractContextManager[Any] | None = None,
     **entry: Any,
 ) -> Values:
-    """Run one case, and return its values with its `warnings`. Its `Failure` or `Skip` is raised.
+    """Runs one case, and returns its values with its `warnings`. Its `Failure` or `Skip` is raised.
 
     A plugin's module must have been imported. `entry` and `models` are as in a suite, and are validated in the same
     way; `expect`, `when` and the other keys that the engine applies have no effect. `during` is entered once the target
@@ -78,7 +78,7 @@ def run_check(
 def faulty(
     name: str, change: Callable[[Tensor], Tensor] = lambda result: result * 1.01, dtype: torch.dtype | None = None
 ) -> AbstractContextManager[Any]:
-    """Within it, the first result of the ATen op `name` goes through `change`, except inside `trusted()`."""
+    """Returns a context in which `change` spoils the first result of the ATen op `name`, except in `trusted()`."""
 
     def wrong(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         result = op(*args, **kwargs)

@@ -59,7 +59,7 @@ class Catalog:
 
 @cache
 def load_catalog(name: str) -> Catalog:
-    """`default`, `gcp`, or a team's own file. Raises ValueError for a file that is no catalog."""
+    """Returns the catalog `default`, `gcp`, or a team's own file. Raises ValueError for a file that is none."""
     data = read_shipped_yaml(Path(__file__).with_name(f"{name}.yaml")) if name in BUILT_IN else _read_own(Path(name))
     base = load_catalog(data["extends"]) if "extends" in data else Catalog({}, {})
     gpus = {key.lower(): _gpu(entry) for key, entry in data.get("gpus", {}).items()}
@@ -68,7 +68,7 @@ def load_catalog(name: str) -> Catalog:
 
 
 def _read_own(path: Path) -> Any:
-    """A team's file is read as a suite is: with limits, typed by its schema, and with located errors."""
+    """Reads a team's file as a suite is read: with limits, typed by its schema, and with located errors."""
     from runner.core.documents.document import read_document
     from runner.core.documents.reader import Reader  # it imports jsonschema, which the built-in catalogs do without
 

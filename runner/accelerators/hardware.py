@@ -28,7 +28,7 @@ class Hardware:
     count: int | None = None  # GPUs, or a TPU slice's chips; None for any number
 
     def describes(self, found: "Hardware") -> bool:
-        """Whether `found` is what this name asks for."""
+        """Returns whether `found` is what this name asks for."""
         if found.kind not in (("gpu", "tpu") if self.kind == "any" else (self.kind,)):
             return False
         asked, has = set(map(_stem, self.words)), set(map(_stem, found.words))
@@ -38,7 +38,7 @@ class Hardware:
         return (same_model or not asked) and self.count in (None, found.count)
 
     def __str__(self) -> str:
-        """A name that `parse_hardware` reads back."""
+        """Returns a name that `parse_hardware` reads back."""
         model = "-".join(self.words) or self.kind
         if self.kind == "tpu" and self.words and self.count:
             return f"{model}-{self.count * _cores_per_chip(model)}"
@@ -77,7 +77,7 @@ def parse_hardware(text: str) -> Hardware:
 
 
 def identify(name: str, memory: int | None = None, count: int = 1) -> Hardware:
-    """An accelerator, from its product name and how many devices of that name the runtime shows."""
+    """Identifies an accelerator from its product name and how many devices of that name the runtime shows."""
     if chip := _chip(name):
         return Hardware("tpu", (chip,), math.ceil(count / devices_per_chip(name)))
     if name.upper().startswith("TPU"):
@@ -90,12 +90,12 @@ def identify(name: str, memory: int | None = None, count: int = 1) -> Hardware:
 
 
 def devices_per_chip(name: str) -> int:
-    """How many devices a runtime shows for one TPU chip of this product name."""
+    """Returns how many devices a runtime shows for one TPU chip of this product name."""
     return int(tables()["tpus"].get(_chip(name), {}).get("devices", 1))
 
 
 def peak_rates(name: str, memory: int | None) -> dict[str, float]:
-    """One device's datasheet peaks: `fp32`, `tf32`, `fp16` and `bf16` in TFLOP/s, and `bandwidth` in GB/s.
+    """Returns one device's datasheet peaks: `fp32`, `tf32`, `fp16` and `bf16` in TFLOP/s, and `bandwidth` in GB/s.
 
     Only the known ones; none for an unknown device, or for a slice of a card.
     """
@@ -110,7 +110,7 @@ def peak_rates(name: str, memory: int | None) -> dict[str, float]:
 
 
 def function_errors(name: str) -> dict[str, float]:
-    """The error in ULPs of the float32 functions that a TPU of this product name only approximates."""
+    """Returns the error in ULPs of the float32 functions that a TPU of this product name only approximates."""
     row = tables()["tpus"].get(_chip(name), {})
     return dict(tables()["ulps"][row["ulps"]] if "ulps" in row else list(tables()["ulps"].values())[-1])
 
@@ -136,7 +136,7 @@ def _chip(kind: str) -> str | None:
 
 
 def _sold_as(chip: str) -> tuple[tuple[str, ...], Tpu | None]:
-    """A chip's names, and its entry in Google Cloud's catalog."""
+    """Returns a chip's names, and its entry in Google Cloud's catalog."""
     for name, tpu in load_catalog("gcp").tpus.items():
         if chip in (name, *tpu.aliases):
             return (name, *tpu.aliases), tpu

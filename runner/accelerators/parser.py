@@ -11,7 +11,7 @@ PREFIX = re.compile(r"^(?:gres/)?(?:gpu[:-]|tpu[:-])")
 
 
 def parse_accelerator(spec: str, catalog: str = "default") -> Config:
-    """The configuration for a name such as `a100x4` or `v5e-4`, or None for `cpu`. Raises ValueError."""
+    """Returns the configuration for a name such as `a100x4` or `v5e-4`, or None for `cpu`. Raises ValueError."""
     try:
         return _parse(spec, load_catalog(catalog))
     except ValueError as error:
@@ -21,12 +21,12 @@ def parse_accelerator(spec: str, catalog: str = "default") -> Config:
 
 
 def get_category(spec: str, catalog: str = "default") -> str:
-    """`cpu`, `gpu` or `tpu`."""
+    """Returns `cpu`, `gpu` or `tpu`."""
     return _category(parse_accelerator(spec, catalog))
 
 
 def describe_accelerator(spec: str, catalog: str = "default") -> dict[str, Any]:
-    """The values that the `parse` check and command report."""
+    """Returns the values that the `parse` check and command report."""
     config = parse_accelerator(spec, catalog)
     values = {"category": _category(config), **(asdict(config) if config else {})}
     if catalog == "default" and config and (other := _gcp_answer(spec)) and other != config:
@@ -36,7 +36,7 @@ def describe_accelerator(spec: str, catalog: str = "default") -> dict[str, Any]:
 
 
 def normalised(spec: str) -> str:
-    """Lower case, without a scheduler's prefix, and with no space around a separator."""
+    """Returns the name in lower case, without a scheduler's prefix, and with no space around a separator."""
     text = re.sub(r" ?([-:=]) ?| ?(x) ?(?=\d+\b)(?<!rtx )", r"\1\2", " ".join(spec.lower().replace("_", "-").split()))
     return PREFIX.sub("", text.replace(" ", "-"))
 

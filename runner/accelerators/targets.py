@@ -19,7 +19,7 @@ UNNUMBERED = ("cpu", "mps")
 
 @cache
 def built_in_families() -> tuple[str, ...]:
-    """Each has a file of its name among the backends, which ends by naming its class."""
+    """Returns the built-in backends. Each is a file of its name that ends by assigning `BACKEND`."""
     files = sorted((PACKAGE / "worker" / "backends").glob("*.py"))
     return tuple(path.stem for path in files if b"\nBACKEND = " in path.read_bytes())
 
@@ -61,7 +61,7 @@ def read_backend(text: str) -> str:
 
 
 def _family(folded: str) -> str:
-    """A backend's own spelling of its name, or nothing."""
+    """Returns a backend's own spelling of its name, or nothing."""
     if folded in built_in_families():
         return folded
     return next((name for name in families() if fold(name) == folded), "")

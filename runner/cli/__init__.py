@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _health(words: list[str], began: float) -> int:
-    """Python's own exit code for an exception is 1, with which a broken installation would drain every node."""
+    """Runs `runner health`. An exception must not exit with 1, or a broken installation would drain every node."""
     try:
         with held_back():
             return int(load("health").main(words, began))
@@ -35,6 +35,6 @@ def _health(words: list[str], began: float) -> int:
 
 
 def load(name: str) -> ModuleType:
-    """One module for each command, imported only when it is the one asked for."""
+    """Imports a command's module. Only the command that was asked for is imported."""
     with uncollected():
         return import_module(f"runner.cli.{name}")

@@ -37,7 +37,7 @@ class Refusal(Exception):
 
 
 def build_parser(words: Sequence[str] = (), quiet: bool = False) -> argparse.ArgumentParser:
-    """`words` are those that it will be given: its errors quote them, and they may hold a secret.
+    """Returns the parser. It needs the command line's `words` to keep their secrets out of its errors.
 
     If `quiet`, it raises Refusal where it would print the usage and exit.
     """
@@ -175,7 +175,7 @@ def _reports(parser: argparse.ArgumentParser) -> None:
 
 
 def _share(text: str) -> float:
-    """A bare number from 1 up can only mean percent."""
+    """Parses a share, such as `5%` or `0.05`. A bare number from 1 up can only mean percent."""
     with suppress(ValueError):
         number = float(text.removesuffix("%"))
         if 0 <= number <= 100:

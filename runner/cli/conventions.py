@@ -10,14 +10,14 @@ DEFAULT = "nagios"
 
 
 def asks_for_health(words: Sequence[str]) -> bool:
-    """Also where a slip has put a flag before the command, or misspelt it: the usual exit code 2 would drain a node."""
+    """Returns whether the command is `health`, even misspelt or after a flag: exit code 2 would drain a node."""
     if not words or words[0][:1] in ("-", ""):
         return "health" in words
     return words[0] == "health" or (words[0][0] in "hH" and bool(_nearest(words[0], ["health"], cutoff=0.7)))
 
 
 def meant(words: Sequence[str]) -> str:
-    """The convention of a command line that could not be read, even if the slip is in this very flag."""
+    """Returns the convention of a command line that could not be read, even if the slip is in this very flag."""
     parts = [part for word in words for part in word.replace("=", " ").split()]
     for flag, value in reversed(list(pairwise(parts))):
         if _nearest(flag.lstrip("-"), ["convention", "conv"]) and (name := _nearest(value, list(CONVENTIONS))):

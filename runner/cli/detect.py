@@ -31,7 +31,7 @@ def main(arguments: Namespace) -> ExitCode:
 
 
 def remarks(cases: tuple[CaseResult, ...]) -> Iterator[str]:
-    """The failures and warnings. After a target's own failure, that of `detect` says nothing more."""
+    """Yields the failures and warnings. After a target's own failure, that of `detect` says nothing more."""
     failed = {case.target for case in cases if case.check == "target"}
     for case in cases:
         if case.outcome.bad and (case.check == "target" or case.target not in failed):

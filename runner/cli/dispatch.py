@@ -56,7 +56,7 @@ def _outcome(words: list[str], began: float) -> ExitCode:
 
 
 def _drop_old_report(words: list[str]) -> None:
-    """CI must not publish the last run's green report for a command line that was refused."""
+    """Removes the last run's JUnit report, so that CI does not publish it for a refused command line."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--junit", nargs="?", default=DEFAULT_JUNIT)
     known, rest = parser.parse_known_args(words)

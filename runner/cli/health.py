@@ -69,7 +69,7 @@ class _Check:
         return self._speak()
 
     def cut_short(self) -> int:
-        """The run is stuck, and the process is about to end. What has been found stands."""
+        """Reports what has been found so far, when the run is stuck and the process is about to end."""
         run, moment = self._run, self._run.deadline.reserve / 8
         if self._stop.code:
             run.note("unfinished", Trouble.INTERRUPTED, "interrupted")
@@ -105,7 +105,7 @@ def _request(arguments: Namespace) -> "Request":
 
 
 def _salvaged(words: list[str]) -> Namespace:
-    """What can be read of a refused command line, so that no report goes on saying OK."""
+    """Returns what can be read of a refused command line, so that no report goes on saying OK."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for name in FORMATS:
         parser.add_argument(f"--{name}", nargs="?")

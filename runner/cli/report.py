@@ -56,7 +56,7 @@ def _parts(arguments: Namespace) -> list[Results]:
 
 
 def _relative_to(output: Output, paths: list[str]) -> tuple[str, ...]:
-    """Name the inputs from the output's folder, so that they are known again after the whole tree has moved."""
+    """Names the inputs from the output's folder, so that they are known again after the whole tree has moved."""
     folder = Path() if output.is_stream else Path(output.path).parent
     return Redactor()(tuple(os.path.relpath(path or ".", folder) for path in paths))
 

@@ -36,7 +36,7 @@ def destinations_from(arguments: Namespace) -> Destinations:
 
 
 def claim_json(arguments: Namespace, kind: Kind) -> Output | None:
-    """Where `--json` goes, if it was given. Call this before the command does any work."""
+    """Returns where `--json` goes, if it was given. Call this before the command does any work."""
     if not arguments.json:
         return None
     output = Output(arguments.json, kind)
@@ -45,7 +45,7 @@ def claim_json(arguments: Namespace, kind: Kind) -> Output | None:
 
 
 def show(lines: Iterable[str], data: Any = None, output: Output | None = None) -> None:
-    """Print the lines, unless the JSON takes their place on standard output."""
+    """Prints the lines, unless the JSON takes their place on standard output."""
     if output:
         output.write(json.dumps(data, indent=2) + "\n")
     if not output or output.descriptor != 1:

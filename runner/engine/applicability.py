@@ -14,7 +14,7 @@ CHEAPEST_FIRST = ("platform", "installed", "torch", "target", "available", "capa
 
 
 def why_not_applicable(case: Case, machine: Callable[[], dict[str, Any]], target: Callable[[], Target]) -> str | None:
-    """The reason to skip the case, if there is one. The target is opened only where a fact needs it."""
+    """Returns the reason to skip the case, if there is one. The target is opened only where a fact needs it."""
     check, when = case.entry.check, case.entry.when
     for fact in filter(when.__contains__, CHEAPEST_FIRST):
         conditions: list[Condition] = when[fact]
@@ -36,7 +36,7 @@ def _found(
     machine: Callable[[], dict[str, Any]],
     target: Callable[[], Target],
 ) -> list[Any] | None:
-    """The values that a fact has here. None where a broken target hides them: that must fail, not skip."""
+    """Returns the values that a fact has here. None where a broken target hides them: that must fail, not skip."""
     if fact == "platform":
         return list(machine()["platforms"])
     if fact == "installed":

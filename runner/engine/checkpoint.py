@@ -75,7 +75,7 @@ class Checkpoint:
             stop.watchers.remove(self.tick)
 
     def tick(self) -> None:
-        """Save, if there is news and time for it. Called after each case, and many times a second during one."""
+        """Saves if there are new cases and time for it. It is called after each case, and often during one."""
         if not self._lock.acquire(blocking=False):
             return
         try:

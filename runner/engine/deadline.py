@@ -58,7 +58,7 @@ def backstop(
 
 
 def briefly(work: Callable[[], object], seconds: float) -> None:
-    """Do something that may block or fail, and go on after so long whatever became of it."""
+    """Runs work that may block or fail, and returns after at most `seconds`, whatever became of it."""
 
     def quietly() -> None:
         with suppress(Exception):  # the caller is about to exit, and has no way left to report it

@@ -13,7 +13,7 @@ BRIEF = 2.0  # seconds
 
 
 def in_order(cases: tuple[Case, ...], hurried: bool) -> list[Case]:
-    """As in the suite or, under a deadline, those first that tell the most in the least time.
+    """Returns the cases in the suite's order or, under a deadline, first those that tell the most in the least time.
 
     A collective that hangs can take the devices along, so only the cases that need a group's case come after it.
     """
@@ -31,7 +31,7 @@ def _cost(case: Case) -> float:
 
 
 def _sorted(cases: tuple[Case, ...], key: Callable[[Case], tuple[bool, float]]) -> list[Case]:
-    """An entry stays together, and after the entries that it needs."""
+    """Sorts the cases by `key`, but keeps each entry together and after the entries that it needs."""
     places: dict[str, tuple[bool, float]] = {}
     for case in cases:
         name = case.entry.name

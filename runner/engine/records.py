@@ -45,7 +45,7 @@ def with_records(plan: Plan, overwrite: bool) -> Plan:
 
 
 def _with_record(plan: Plan, case: Case, overwrite: bool) -> Case:
-    """Its name is without the target, so a record from one device serves on any other."""
+    """Gives the case its record. That is named without the target, so one from any device serves on another."""
     if not case.entry.check.records or case.entry.raises:
         return case
     name, request = plan.redact(replace(case, target=None).name), plan.request
@@ -56,7 +56,7 @@ def _with_record(plan: Plan, case: Case, overwrite: bool) -> Case:
 
 
 def _without_secret_prompts(plan: Plan, options: dict[str, Any]) -> dict[str, Any]:
-    """Replace the secrets in a model's prompts before the case runs, as its record keeps their text and tokens."""
+    """Replaces the secrets in a model's prompts before the case runs, as its record keeps their text and tokens."""
     model = options.get("model")
     if not isinstance(model, dict) or "prompts" not in model:
         return options

@@ -8,7 +8,7 @@ from runner.suite.plan import Case, Plan, each_of
 
 
 def rerun_command(plan: Plan, case: Case, env: Mapping[str, str] | None = None, target: str | None = None) -> str:
-    """`target` is the one to name, where that is not the case's own."""
+    """Returns the command as a line for a shell. `target` is the one to name, if that is not the case's own."""
     request, name, target = plan.request, case.name, target or case.target
     suites = [f"./{suite}" if suite.startswith("-") else suite for suite in request.suites]
     words = [*(f"{variable}={value}" for variable, value in (env or {}).items()), "runner", "run", *suites]

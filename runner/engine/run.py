@@ -47,7 +47,7 @@ def run(
     record: StrPath | None = None,
     against: StrPath | None = None,
 ) -> Results:
-    """Run suites as `runner run` does, and return the results. A suite that cannot be run raises SuiteError.
+    """Runs suites as `runner run` does, and returns the results. A suite that cannot be run raises SuiteError.
 
     Checks run in new processes, so it does not matter what the caller has done with torch or CUDA.
     Under torchrun or srun every rank must call it: rank 0 gets all the results, the others their own.
@@ -119,5 +119,5 @@ def _several(value: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def _as_typed(value: Any) -> str:
-    """A variable's value as it would be given to `--set`."""
+    """Returns a variable's value as it would be given to `--set`."""
     return os.fspath(value) if isinstance(value, (str, os.PathLike)) else dumps(value)

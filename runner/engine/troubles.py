@@ -28,7 +28,7 @@ MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_addmm_activation")
 
 
 def of_reply(case: Case, reply: Reply) -> str:
-    """For a case that failed or had an error."""
+    """Returns the trouble of a case that failed or had an error."""
     if reply.ending is Ending.RETURNED:
         # A name that was not reported is misspelt, or is that of a package which is not installed.
         measured = case.entry.raises or unmet(on_reported(case.entry.expect, reply.values), reply.values)
@@ -55,7 +55,7 @@ def has_own_model(case: Case) -> bool:
 
 
 def of_target(target: Target, machine: dict[str, Any], env: Env) -> str:
-    """For a target that could not be opened."""
+    """Returns the trouble of a target that could not be opened."""
     reply = target.reply
     if reply.ending is Ending.SKIPPED:
         return Trouble.BUSY if "busy" in target.facts else Trouble.SETUP
@@ -67,20 +67,20 @@ def of_target(target: Target, machine: dict[str, Any], env: Env) -> str:
 
 
 def of_absence(target: Target, machine: dict[str, Any], env: Env) -> Trouble:
-    """For a target that lacks a device: its own, or another of the machine's."""
+    """Returns the trouble of a target that lacks a device: its own, or another of the machine's."""
     from runner.machine.absence import is_gone
 
     return Trouble.MISSING if is_gone(machine, target.opened_as, target.facts, settings(env)) else Trouble.SETUP
 
 
 def unseen(target: Target, machine: dict[str, Any], env: Env) -> str:
-    """What the machine has that torch does not list, if anything."""
+    """Returns what the machine has that torch does not list, if anything."""
     findings = reconcile(machine, {target.family: target.facts.get("indexable", 1)}, settings(env))
     return "\n".join(finding.text for finding in weigh(findings, True, target.family)[0])
 
 
 def on_target(case: Case, result: CaseResult, target: Target, machine: dict[str, Any], siblings: dict[str, str]) -> str:
-    """In the light of a target that did open. `siblings` has the trouble of each other device that did not."""
+    """Revises a case's trouble, given that its target opened. `siblings` has that of each device that did not."""
     if result.trouble == Trouble.UNMET:
         return _of_expectation(case, result, target, machine)
     if result.trouble != Trouble.WRONG or result.check not in ("detect", "target"):
@@ -94,7 +94,7 @@ def on_target(case: Case, result: CaseResult, target: Target, machine: dict[str,
 
 
 def _of_expectation(case: Case, result: CaseResult, target: Target, machine: dict[str, Any]) -> Trouble:
-    """An expectation says nothing of the machine where it was held against other devices than it is meant for."""
+    """Returns the trouble of an unmet `expect`. That is not the machine's if other devices were meant."""
     from runner.machine.absence import is_hidden, passed_over
 
     if answers_for_machine(case.target) and passed_over(machine, target.facts):
@@ -109,7 +109,7 @@ def _of_expectation(case: Case, result: CaseResult, target: Target, machine: dic
 
 
 def after_diagnosis(result: CaseResult, refuted: bool) -> str:
-    """`refuted` says that the case also failed without the setting that a rule suspected."""
+    """Revises a case's trouble by its diagnosis. `refuted` says that it also failed without the suspect setting."""
     from runner.machine.diagnose.rules import rules
 
     last = result.diagnoses[-1].rule if result.diagnoses else None
@@ -123,7 +123,7 @@ def after_diagnosis(result: CaseResult, refuted: bool) -> str:
 
 
 def subject(case: Case, values: Mapping[str, Any]) -> str:
-    """What went wrong, in a few words. A check says so itself in the value `fault`."""
+    """Returns what went wrong, in a few words. A check says so itself in the value `fault`."""
     if isinstance(values.get("fault"), str):
         return str(values["fault"])
     op = str(values.get("op", "")).removeprefix("aten.")
@@ -137,6 +137,6 @@ def settings(env: Env) -> dict[str, str]:
 
 
 def _over_its_limit(values: Mapping[str, Any]) -> bool:
-    """An error of None stands for NaN."""
+    """Returns whether the reported error exceeds the reported limit. An error of None stands for NaN."""
     error, limit = values.get("error", 0), values.get("limit")
     return isinstance(limit, (int, float)) and (error is None or (isinstance(error, (int, float)) and error > limit))

@@ -32,7 +32,7 @@ def judge(entry: Entry, reply: Reply) -> tuple[Outcome, str]:
 
 
 def soften(entry: Entry, result: CaseResult) -> CaseResult:
-    """Apply the entry's own view of a failure. An error is never softened."""
+    """Applies the entry's own view of a failure. An error is never softened."""
     if entry.xfail and result.outcome is Outcome.PASSED:
         message = f"passed, but is expected to fail ({entry.xfail}); remove `xfail`"
         return replace(result, outcome=Outcome.FAILED, message=message, trouble=Trouble.USAGE)

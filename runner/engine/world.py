@@ -30,22 +30,22 @@ class World:
     failed_elsewhere = False
 
     def hidden(self) -> dict[str, str | None]:
-        """The variables to remove from a worker's environment."""
+        """Returns the variables to remove from a worker's environment."""
         return dict.fromkeys(filter(LAUNCHER_VARIABLES.fullmatch, os.environ))
 
     def share(self, count: int) -> list[int]:
-        """Which of the devices that `cuda:*` stands for are this run's."""
+        """Returns which of the devices that `cuda:*` stands for are this run's."""
         return list(range(count))
 
     def pinning(self, device: str) -> dict[str, str]:
-        """The variables with which a run that is alone would take this device."""
+        """Returns the variables with which a run that is alone would take this device."""
         return {}
 
     def planned(self, suite_id: str) -> None:
-        """Note what this rank is about to run, which must be what the others run."""
+        """Notes what this rank is about to run, which must be what the others run."""
 
     def meet(self, position: tuple[int, int], name: str, family: str) -> Meeting:
-        """Wait until every rank is at this case. `position` is its place in the plan, and the attempt."""
+        """Waits until every rank is at this case. `position` is its place in the plan, and the attempt."""
         return Meeting()
 
     def stamp(self, result: CaseResult) -> CaseResult:

@@ -12,7 +12,7 @@ SOFTWARE = ("python", "packages", "torch_build", "conflicts")  # the facts that 
 
 
 def inventory() -> dict[str, Any]:
-    """The machine's facts, as plain JSON data. A fact that does not apply here is left out."""
+    """Returns the machine's facts, as plain JSON data. A fact that does not apply here is left out."""
     # Imported here: a worker or a command that needs one of this package's modules does not pay for them all.
     from runner.machine import gpus
     from runner.machine.nvidia import nvidia
@@ -34,7 +34,7 @@ def inventory() -> dict[str, Any]:
 
 
 def software() -> dict[str, Any]:
-    """The facts that describe this Python and its packages. A watched job's may differ from ours."""
+    """Returns the facts that describe this Python and its packages. A watched job's may differ from ours."""
     from runner.machine.packages import conflicts, packages, torch_build
 
     installed = packages()
@@ -43,7 +43,7 @@ def software() -> dict[str, Any]:
 
 
 def doubts(machine: dict[str, Any]) -> list[str]:
-    """What is likely to break a job on this machine, though it breaks no check."""
+    """Returns what is likely to break a job on this machine, though it breaks no check."""
     if machine.get("shm_size", math.inf) > DOCKERS_SHM:
         return []
     return [

@@ -15,7 +15,7 @@ IN_THE_INVENTORY = ("cuda", "rocm", "tpu", "xpu", "mps")
 
 
 def is_gone(machine: dict[str, Any], target: str, opened: Mapping[str, Any], env: Mapping[str, str]) -> bool:
-    """For a target that is missing, or sees fewer devices than the machine has. `opened` is what torch reported."""
+    """Returns whether a device that the target lacks is really gone. `opened` is what torch reported."""
     family, _, index = target.partition(":")
     found = next(iter(opened.get("families", ())), "cpu")
     seen = 0 if found == "cpu" else opened.get("indexable", 0)
@@ -37,7 +37,7 @@ def is_gone(machine: dict[str, Any], target: str, opened: Mapping[str, Any], env
 
 
 def is_hidden(machine: dict[str, Any], family: str, env: Mapping[str, str], wanted: int) -> bool:
-    """Whether a setting, or the container, may be why this process has no device with that index."""
+    """Returns whether a setting, or the container, may be why this process has no device with that index."""
     present = devices_of(machine, family)
     given = [device for device in present if not device.withheld]
     if len(given) <= wanted < len(present) or any(device.mig is not None for device in given):
@@ -49,7 +49,7 @@ def is_hidden(machine: dict[str, Any], family: str, env: Mapping[str, str], want
 
 
 def passed_over(machine: dict[str, Any], opened: Mapping[str, Any]) -> bool:
-    """Whether torch computes on the CPU of a machine that has an accelerator."""
+    """Returns whether torch computes on the CPU of a machine that has an accelerator."""
     return opened.get("device") == "cpu" and bool(_discrete(machine))
 
 

@@ -22,7 +22,7 @@ def lacks_python_headers() -> bool:
 
 
 def cache_folders(env: Mapping[str, str]) -> list[Path]:
-    """Inductor's and Triton's, by their own rules."""
+    """Returns the cache folders of Inductor and Triton, found by their own rules."""
     folders = [env.get("TORCHINDUCTOR_CACHE_DIR"), env.get("TRITON_CACHE_DIR")]
     with suppress(OSError, KeyError, RuntimeError):  # there is no temporary folder, or the user has no name or home
         user = re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
@@ -41,7 +41,7 @@ def noexec_cache(env: Mapping[str, str]) -> Path | None:
 
 
 def truncated_in_cache(env: Mapping[str, str]) -> Path | None:
-    """A library that is cut short. torch may not name it, but crash, or conclude that the CPU has no vectors."""
+    """Finds a cached library that is cut short. torch may just crash on one, or think that the CPU has no SIMD."""
     deadline = time.monotonic() + PATIENCE
     for path in (path for folder in cache_folders(env) for path in _files(folder)):
         with suppress(OSError):
@@ -57,7 +57,7 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def _is_truncated(library: Path) -> bool:
-    """The table of sections comes last in a library, and the header says where it ends."""
+    """Returns whether a library ends before its table of sections, which comes last in it."""
     with library.open("rb") as file:
         header = file.read(ELF_HEADER.size)
     if len(header) < ELF_HEADER.size:

@@ -22,5 +22,5 @@ class Device:
 
 
 def devices_of(machine: dict[str, Any], family: str | None = None) -> list[Device]:
-    """An inventory's accelerators, or those of one family."""
+    """Returns an inventory's accelerators, or those of one family."""
     return [Device(**facts) for facts in machine.get("accelerators", ()) if family in (None, facts["family"])]

@@ -50,7 +50,7 @@ def pci_silent(device: PciDevice) -> bool:
 
 
 def pci_devices(vendor: str) -> list[PciDevice]:
-    """The kernel answers from its own records, so a hung driver cannot block this."""
+    """Returns a vendor's devices on the bus. The kernel answers by itself, so a hung driver cannot block this."""
     return [
         PciDevice(
             address=path.name,

@@ -50,13 +50,13 @@ def intel() -> list[Device]:
 
 
 def out_of_tree() -> list[Device]:
-    """By their files under /dev, which a container has only for the devices that it was given."""
+    """Finds other vendors' devices by their files under /dev, which a container has only if it was given them."""
     rows = [(family, row) for family, row in tables()["out_of_tree"].items() if "files" in row]
     return [Device(family, row["name"]) for family, row in rows for _ in files.glob(f"dev/{row['files']}")]
 
 
 def apple() -> list[Device]:
-    """The chip is asked for by name, because a Python that runs under Rosetta calls the machine x86_64."""
+    """Finds an Apple GPU by its chip's name, because a Python that runs under Rosetta calls the machine x86_64."""
     if sys.platform != "darwin":
         return []
     command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string", "hw.memsize"]

@@ -43,7 +43,7 @@ class Symptom:
         return flagged and finding.dtype in self.error and fewest <= finding.terms <= most
 
     def bound(self, dtype: str) -> ErrorSize | None:
-        """None for an exception, a shape or a dtype, which have no size."""
+        """Returns the largest error that this explains, or None for an exception, a shape or a dtype."""
         return ErrorSize(self.garbage, self.error[dtype]) if self.error else None
 
 
@@ -73,11 +73,11 @@ class KnownFault:
         )
 
     def shares_a_driver(self, platform: Platform) -> bool:
-        """Whether the fault is in a package that drives this device too, as torch-xla does a TPU."""
+        """Returns whether the fault is in a package that drives this device too, as torch-xla does a TPU."""
         return bool((self.versions.keys() & platform.versions.keys()) - {"torch"})
 
     def objection(self, platform: Platform) -> str:
-        """Empty if the row is for this hardware and these versions. A nightly build counts as its release."""
+        """Returns why the fault does not apply to the platform, if so. A nightly build counts as its release."""
         if not self.has_hardware(platform):
             return f"that has not been measured on {platform.device} ({self.explanation})"
         for package, wanted in self.versions.items():
@@ -100,7 +100,7 @@ def resembling(platform: Platform, finding: Finding) -> Iterator[tuple[KnownFaul
 
 
 def objections(platform: Platform, finding: Finding) -> Iterator[tuple[KnownFault, str]]:
-    """The same faults, each with the reason why it does not explain the finding. That is empty if it does."""
+    """Yields the same faults, each with the reason why it does not explain the finding. That is empty if it does."""
     for fault, bound in resembling(platform, finding):
         if bound is None or (finding.size and bound.covers(finding.size)):
             yield fault, fault.objection(platform)
@@ -109,7 +109,7 @@ def objections(platform: Platform, finding: Finding) -> Iterator[tuple[KnownFaul
 
 
 def explaining(platform: Platform, findings: Sequence[Finding | None]) -> KnownFault | None:
-    """The fault that explains the first finding, provided that every one of them is explained."""
+    """Returns the fault that explains the first finding, provided that every one of them is explained."""
     explained = []
     for finding in findings:
         alike = objections(platform, finding) if finding else ()

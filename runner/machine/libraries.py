@@ -13,19 +13,19 @@ NOTE = "loaded GPU libraries: "
 
 
 def loaded_libraries() -> list[str]:
-    """This process's, on Linux."""
+    """Returns the GPU libraries that this process has loaded. Only Linux says."""
     paths = {line[line.index("/") :] for line in files.read("proc/self/maps").splitlines() if "/" in line}
     return sorted(path for path in paths if GPU_LIBRARY.fullmatch(path.rpartition("/")[2]))
 
 
 def loaded_note() -> str:
-    """A line for a failing worker's stderr, from which diagnosis reads it. Empty if none is loaded."""
+    """Returns a line for a failing worker's stderr, from which diagnosis reads it. Empty if none is loaded."""
     loaded = loaded_libraries()
     return f"{NOTE}{', '.join(loaded)}\n" if loaded else ""
 
 
 def libraries_on(search_path: str) -> list[str]:
-    """The first file of each GPU library in a list of folders, under its real name."""
+    """Returns the first file of each GPU library in a list of folders, under its real name."""
     first: dict[str, str] = {}
     for folder in _folders(search_path):
         for name in _names(folder):
@@ -35,7 +35,7 @@ def libraries_on(search_path: str) -> list[str]:
 
 
 def driver_folders(search_path: str) -> list[str]:
-    """The folders that hold the host's own driver, as on Colab and GKE. A compat folder has no NVML."""
+    """Returns the folders that hold the host's own driver, as on Colab and GKE. A compat folder has no NVML."""
     return [folder for folder in _folders(search_path) if {"libcuda.so.1", "libnvidia-ml.so.1"} <= {*_names(folder)}]
 
 

@@ -26,7 +26,7 @@ def host_memory(root: Path = Path("/")) -> tuple[int, int]:
 
 @contextmanager
 def capped(more: int) -> Iterator[None]:
-    """Have Linux refuse to allocate beyond `more` further bytes, where it would promise them and kill later."""
+    """Makes Linux refuse to allocate beyond `more` further bytes, where it would promise them and kill later."""
     if sys.platform != "linux":  # macOS and Windows grow their swap or refuse by themselves
         yield
         return

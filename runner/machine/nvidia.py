@@ -19,7 +19,7 @@ PATIENCE = 20.0  # seconds; without persistence mode, waking eight GPUs takes ma
 
 
 def nvidia() -> tuple[dict[str, Any], list[Device]]:
-    """The driver's facts (`driver`, `cuda`, `error`, `lost`), and the cards."""
+    """Returns the driver's facts (`driver`, `cuda`, `error`, `lost`), and the cards."""
     on_bus = _on_the_bus()
     answer = _ask_nvml("survey")
     if answer.pop("lost", False) or off_the_bus():
@@ -43,7 +43,7 @@ def nvidia() -> tuple[dict[str, Any], list[Device]]:
 
 
 def condition() -> dict[str, Any]:
-    """The `cards` with their errors and processes as they are now, or NVML's `error`."""
+    """Returns the `cards` with their errors and processes as they are now, or NVML's `error`."""
     return _ask_nvml("condition")
 
 
@@ -58,7 +58,7 @@ def users() -> dict[str, str]:
 
 
 def off_the_bus() -> list[str]:
-    """The addresses of the driver's cards that the kernel once found, and that no longer answer."""
+    """Returns the addresses of the driver's cards that the kernel once found, and that no longer answer."""
     return [device.address for device in _on_the_bus() if device.driver == "nvidia" and files.pci_silent(device)]
 
 
@@ -67,7 +67,7 @@ def _on_the_bus() -> list[files.PciDevice]:
 
 
 def _might_answer() -> bool:
-    """Asking costs a process, which a Linux machine with no trace of a driver is spared."""
+    """Returns False on a Linux machine with no trace of a driver, which saves starting a process to ask NVML."""
     if sys.platform != "linux":
         return sys.platform != "darwin"
     return any(map(files.exists, DRIVER_FILES)) or any(map(os.environ.get, SEARCH_PATHS)) or bool(_on_the_bus())

@@ -18,7 +18,7 @@ RECOVERIES = {1: "a reset", 2: "a reboot", 3: "its peer traffic stopped", 4: "a 
 
 def survey(nvml: Any) -> dict[str, Any]:
     def optional(query: Callable[..., Any], *arguments: Any) -> Any:
-        """Many queries are refused on one card or another, or inside a container."""
+        """Returns a query's answer, or None: many are refused on one card or another, or inside a container."""
         try:
             answer = query(*arguments)
         except (nvml.NVMLError, UnicodeError):  # under WSL, some drivers give a name that is no text
@@ -67,7 +67,7 @@ def survey(nvml: Any) -> dict[str, Any]:
 
 
 def condition(nvml: Any) -> dict[str, Any]:
-    """What changes by the minute: each card's `fatal` errors, lesser `doubts`, and `processes`."""
+    """Returns what changes by the minute: each card's `fatal` errors, lesser `doubts`, and `processes`."""
     try:
         nvml.nvmlInit()
         count = nvml.nvmlDeviceGetCount()
@@ -89,7 +89,7 @@ def condition(nvml: Any) -> dict[str, Any]:
 
 
 def _is_lost(nvml: Any, error: Any) -> bool:
-    """Of an error that one card gives while NVML itself works. Many drivers call a lost card's error unknown."""
+    """Returns whether a card's error, while NVML works, means that it is lost. Many drivers call that unknown."""
     return error.value in (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED, nvml.NVML_ERROR_UNKNOWN)
 
 

@@ -30,7 +30,7 @@ def packages() -> dict[str, str]:
 
 
 def torch_build() -> str | None:
-    """`cpu`, `cuda 12.8`, `rocm 6.4` or `xpu`. PyPI's wheels have no build tag, so this reads torch/version.py."""
+    """Returns such as `cpu`, `cuda 12.8` or `rocm 6.4`, from torch/version.py: PyPI's wheels have no build tag."""
     spec = PathFinder.find_spec("torch")
     source = files.read(Path(spec.origin).absolute().with_name("version.py")) if spec and spec.origin else ""
     found = dict(re.findall(r"(?m)^(cuda|hip|xpu)\b[^=\n]*= *['\"](\d+(?:\.\d+)?)", source))
@@ -44,7 +44,7 @@ def torch_build() -> str | None:
 
 
 def conflicts(installed: dict[str, str]) -> list[str]:
-    """A line for each companion package that was built for another torch than the installed one."""
+    """Returns a line for each companion package that was built for another torch than the installed one."""
     if not (torch := installed.get("torch")):
         return []
     return [

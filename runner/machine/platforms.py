@@ -31,7 +31,7 @@ SIGNS = {
 
 
 def platforms() -> list[str]:
-    """Every platform that applies, the most specific first and the operating system last."""
+    """Returns every platform that applies, the most specific first and the operating system last."""
     found = [name for name, signs in SIGNS.items() if any(map(_shows, signs))]
     if "kaggle" in found and "colab" in found:  # Kaggle's image is built on Colab's
         found.remove("colab")

@@ -25,7 +25,7 @@ class DeviceGap:
 
 
 def reconcile(machine: dict[str, Any], seen: Mapping[str, int], env: Mapping[str, str]) -> list[DeviceGap]:
-    """`seen` is how many devices torch offers, by family."""
+    """Returns the gaps between the inventory and `seen`, which is how many devices torch offers by family."""
     return [
         DeviceGap(family, gap, text)
         for family in dict.fromkeys(device.family for device in devices_of(machine))

@@ -27,7 +27,7 @@ def settings(env: Mapping[str, str] = os.environ) -> dict[str, str]:
 
 
 def accelerate_cpu_config(env: Mapping[str, str] = os.environ) -> str | None:
-    """The default configuration of `accelerate launch`, if it says `use_cpu`."""
+    """Returns the default configuration of `accelerate launch`, if it says `use_cpu`."""
     cache = env.get("XDG_CACHE_HOME", "~/.cache")
     home = os.path.expanduser(env.get("HF_HOME", f"{cache}/huggingface"))  # noqa: PTH111  # never raises
     path = Path(home, "accelerate", "default_config.yaml").absolute()

@@ -44,7 +44,7 @@ class Reading:
 
 @contextmanager
 def sensors(uuid: str | None) -> Iterator[Callable[[], Reading]]:
-    """A function that reads the card with this UUID. Its readings are empty where NVML does not know the card.
+    """Yields a function that reads the card with this UUID. Its readings are empty where NVML does not know the card.
 
     An index would not do: NVML numbers cards differently from CUDA, and ignores CUDA_VISIBLE_DEVICES.
     """

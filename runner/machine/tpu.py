@@ -11,7 +11,7 @@ DEVICE_FILE = re.compile(r"/dev/(?:accel|vfio/)\d+")
 
 
 def tpu_chips() -> list[str]:
-    """The address of each chip."""
+    """Returns the address of each chip."""
     return list(_chips())
 
 

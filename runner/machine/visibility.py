@@ -59,7 +59,7 @@ def _read(name: str, value: str, devices: Sequence[Device]) -> Visibility:
 
 
 def _exists(entry: str, devices: Sequence[Device]) -> bool:
-    """True as well where the inventory cannot tell."""
+    """Returns whether an entry of a device list names a device, or True if the inventory cannot tell."""
     if entry.isdigit():
         return int(entry) < len(devices) or not devices
     if entry.startswith("MIG-"):
@@ -70,6 +70,6 @@ def _exists(entry: str, devices: Sequence[Device]) -> bool:
 
 
 def _as_the_driver_reads(value: str) -> list[str]:
-    """It stops at the first entry that it cannot read, and a repeat hides everything."""
+    """Parses a list as the driver does: it stops at an unreadable entry, and a repeat hides everything."""
     entries = [match[0] for match in takewhile(bool, (ENTRY.match(part.strip()) for part in value.split(","))) if match]
     return entries if len(set(entries)) == len(entries) else []

@@ -44,7 +44,7 @@ def changes(old: Results, new: Results) -> tuple[Difference, ...]:
 
 
 def _case_changes(old: Results, new: Results) -> Iterator[Difference]:
-    """A change on many ranks is told once, with the figures of the largest."""
+    """Yields how the cases have changed. A change on many ranks is given once, with the figures of the largest."""
     old_places, places = Places(old), Places(new)
     before: _Counterparts[CaseResult] = _Counterparts()
     for case in old.cases:

@@ -80,7 +80,7 @@ class Grid:
 
 
 def case_errors(results: Results) -> Bars | None:
-    """One row for each case: where it ran on several hosts, the worst of them."""
+    """Returns one row for each case: where it ran on several hosts, the worst of them."""
     places = Places(results)
     worst: dict[str, tuple[Measured, CaseResult]] = {}
     for case in results.cases:
@@ -92,7 +92,7 @@ def case_errors(results: Results) -> Bars | None:
 
 
 def layer_errors(groups: list[Group]) -> list[Bars]:
-    """A chart for each case that reports layers, failures first."""
+    """Returns a chart for each case that reports layers, failures first."""
     charts = []
     for group in sorted(groups, key=lambda group: not group.case.outcome.bad):
         rows = [_measured(str(layer.get("name", "")), layer) for layer in _records(group.case, "layers")]
@@ -182,7 +182,7 @@ def _round_up(value: float) -> float:
 
 
 def share(row: Measured) -> str:
-    """An error in terms of its limit, in words."""
+    """Returns an error in terms of its limit, in words."""
     if row.error is None:
         return "or infinite"
     if row.share > 1:

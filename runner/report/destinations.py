@@ -42,7 +42,7 @@ class Destinations:
 
     @classmethod
     def of(cls, baseline: StrPath | None = None, overwrite: bool = False, **paths: StrPath | None) -> "Destinations":
-        """The baseline is read here, before anything is written: it may be the file that `json` replaces."""
+        """Makes the destinations, and reads the baseline before anything is written: `json` may replace it."""
         outputs = {name: Output(os.fspath(path), FORMATS[name][1]) for name, path in paths.items() if path is not None}
         if any(one.is_at(other.path) for one, other in combinations(outputs.values(), 2)):
             raise DestinationError("two reports would go to the same place; give each its own")
@@ -69,28 +69,28 @@ class Destinations:
         return {name: out for name, out in self.outputs.items() if not out.is_stream and out not in kept}
 
     def files(self, results: Results) -> list[str]:
-        """Where these results are written."""
+        """Returns where these results are written."""
         return [output.path for output in self._for(results).values() if output.path != STDOUT]
 
     def claim(self, inputs: Iterable[str] = ()) -> None:
-        """Find out now, with nothing touched, if a report cannot be written or would cost the user a file."""
+        """Raises DestinationError, with nothing touched, if a report cannot be written or would cost a file."""
         for output in self.outputs.values():
             output.claim(self.overwrite, inputs)
 
     def reserve(self) -> None:
-        """Keep these reports from replacing those of a command that runs beside this one."""
+        """Keeps these reports from replacing those of a command that runs beside this one."""
         for output in self.outputs.values():
             output.reserve()
 
     def restore(self) -> None:
-        """Save again each report that a command which started later has replaced. Call this often during a run."""
+        """Saves again each report that a command which started later has replaced. Call this often during a run."""
         if time.monotonic() > self._next_restore:
             self._next_restore = time.monotonic() + RESTORE_EVERY
             for output in self.outputs.values():
                 output.restore()
 
     def discard(self, but: Output | None = None) -> None:
-        """Take away the last run's reports, where there will be no new ones."""
+        """Takes away the last run's reports, where there will be no new ones."""
         for output in self.renewable.values():
             if output is not but:
                 output.discard()
@@ -105,7 +105,7 @@ class Destinations:
         self._write(outputs, results, bool)
 
     def write(self, results: Results, stopped: Stopped = bool) -> Results:
-        """Write every report. Returns the results as reported: with the changes since the baseline."""
+        """Writes every report. Returns the results as reported: with the changes since the baseline."""
         if isinstance(self.baseline, Results):
             from runner.report.baseline import changes
 
@@ -118,7 +118,7 @@ class Destinations:
         return results
 
     def _for(self, results: Results) -> dict[str, Output]:
-        """A run that was refused, stopped or lost a rank is no baseline for the next, so the old one stays."""
+        """Returns the outputs to write. A run that was refused, stopped or lost a rank leaves the baseline alone."""
         cut_short = any(case.trouble in (Trouble.DEADLINE, Trouble.USAGE) for case in results.cases)
         whole = not self.baseline_at or not (results.stopped or results.lost_places or cut_short)
         return {name: output for name, output in self.outputs.items() if whole or output is not self.baseline_at}
@@ -146,7 +146,7 @@ def _read_baseline(path: str) -> Results | Difference:
 
 
 def _append_summary(path: Path, results: Results) -> None:
-    """Nobody asked for this report, so failing to write it fails nothing."""
+    """Adds to GitHub's job summary. Nobody asked for this report, so failing to write it fails nothing."""
     from runner.report.markdown import LIMIT, render
 
     try:

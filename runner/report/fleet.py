@@ -57,7 +57,7 @@ def standings(results: Results) -> dict[str, list[tuple[str, str]]]:
 
 
 def read_hosts(path: str) -> list[str]:
-    """Names between spaces, commas or line ends; `#` starts a comment."""
+    """Reads a file of host names, between spaces, commas or line ends. `#` starts a comment."""
     try:
         with Path(path).open("rb") as file:
             source = Source(path, decode(file.read(MAX_HOSTS_BYTES)))
@@ -91,12 +91,12 @@ def with_silence(parts: list[Results], expected: list[str], max_age: float | Non
 
 
 def unreadable(path: str, why: str) -> Results:
-    """One host's damaged file must not cost the report on all the others."""
+    """Returns an error in place of one host's damaged file, which must not cost the report on all the others."""
     return Results((_silence("unreadable-results", why),), (Host(Path(path).name),))
 
 
 def _among(name: str, whole: set[str], short: set[str]) -> bool:
-    """A name without a domain stands for that name in any."""
+    """Returns whether a host is among those with results. A name without a domain stands for that name in any."""
     return name in short or name in whole or name.partition(".")[0] in whole
 
 
@@ -118,7 +118,7 @@ def _marked(part: Results, old: dict[str, str]) -> Results:
 
 
 def _without_silence(part: Results, keep_missing: bool, keep_old: bool) -> Results:
-    """What an earlier merge said of silent hosts is found anew."""
+    """Removes the errors that an earlier merge added for silent hosts, so that they are found anew."""
     kept = {"missing-results": keep_missing, "old-results": keep_old}
     stale = tuple(name for name, keep in kept.items() if not keep)
     cases = tuple(case for case in part.cases if not (case.check == SILENT_HOST and case.name.startswith(stale)))

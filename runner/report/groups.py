@@ -59,7 +59,7 @@ def grouped(cases: Iterable[CaseResult], places: Places) -> list[Group]:
 
 
 def problems(results: Results, but: Iterable[CaseResult] = ()) -> list[Group]:
-    """What the reader must look at: failures and errors, then warnings and whatever `--strict` rejects.
+    """Returns what the reader must look at: failures and errors, then warnings and whatever `--strict` rejects.
 
     Cases with one cause are one problem, so that a single bad setting does not bury the rest.
     """
@@ -75,25 +75,25 @@ def problems(results: Results, but: Iterable[CaseResult] = ()) -> list[Group]:
 
 
 def _words(case: CaseResult) -> str:
-    """What a case says, without the figures that differ from device to device."""
+    """Returns what a case says, without the figures that differ from device to device."""
     if not (case.message or case.warnings or case.diagnoses):
         return ""
     return NUMBER.sub("0", "\n".join([case.message, *case.warnings, *(found.cause for found in case.diagnoses)]))
 
 
 def failing_hosts(results: Results) -> str:
-    """Where the failures are, in a run of several ranks or machines."""
+    """Returns where the failures are, in a run of several ranks or machines."""
     places = Places(results)
     return places.of(case for case in results.cases if case.outcome.bad)
 
 
 def standing(case: CaseResult) -> str:
-    """The outcome, with a pass that warns set apart."""
+    """Returns the outcome, with a pass that warns set apart."""
     return "warned" if case.warnings and case.outcome is Outcome.PASSED else case.outcome.value
 
 
 def where(hosts: Iterable[Host]) -> str:
-    """Such as `ranks 0-7 (node-a), rank 12 (node-b)`: short however many there are."""
+    """Names hosts briefly, however many there are, as in `ranks 0-7 (node-a), rank 12 (node-b)`."""
     runs: dict[str, dict[int | None, str]] = defaultdict(dict)
     for host in hosts:
         runs[host.run][host.rank] = host.name

@@ -61,13 +61,13 @@ def render(results: Results) -> str:
 
 
 def framed(results: Results) -> str:
-    """The page for a notebook, in a frame of its own so that neither page's styles reach the other."""
+    """Returns the page for a notebook, in a frame of its own so that neither page's styles reach the other."""
     style = "width:100%;height:720px;border:1px solid #8884;border-radius:8px;box-sizing:border-box;resize:vertical"
     return f'<iframe sandbox title="runner report" style="{style}" srcdoc="{escape(render(results))}"></iframe>'
 
 
 def _machines(results: Results) -> list[tuple[str, dict[str, str]]]:
-    """The commonest set-up in full, then only what differs from it on the other hosts."""
+    """Returns the commonest set-up in full, then only what differs from it on the other hosts."""
     alike: dict[tuple[tuple[str, str], ...], list[Host]] = defaultdict(list)
     for host in results.hosts:
         if facts := steady_facts(host):

@@ -84,5 +84,5 @@ def _text(parts: list[str]) -> str:
 
 
 def _last_words(case: CaseResult) -> str:
-    """A crash has no traceback but what it wrote to stderr, and some readers show only the body."""
+    """Returns the end of stderr for an error's body. A crash has no traceback, and some readers show no more."""
     return case.stderr[-4000:] if case.outcome is Outcome.ERROR else ""

@@ -17,7 +17,7 @@ INDEX = re.compile(r"\.\d+(?=\.)")
 
 
 def steady_facts(host: Host) -> dict[str, str]:
-    """The host's flat facts. A list of like things is told once: `gpus.name`, and `gpus.count`."""
+    """Returns the host's flat facts. A list of like things is told once: `gpus.name`, and `gpus.count`."""
     found: dict[str, set[str]] = defaultdict(set)
     counts: dict[str, int] = {}
     for key, value in flattened(host.facts).items():
@@ -33,7 +33,7 @@ def steady_facts(host: Host) -> dict[str, str]:
 
 
 def number(value: Any) -> float | None:
-    """A plugin's values can be anything."""
+    """Returns a reported value as a float, or None if it is no ordinary number: a plugin can report anything."""
     return float(value) if type(value) in (int, float) and abs(value) < 1e300 else None
 
 

@@ -28,7 +28,7 @@ class _Run:
         return rank in self.hosts and bool(self.hosts[rank].name)
 
     def includes(self, other: "_Run") -> bool:
-        """Whether `other` is more of the same launch, or a copy of some of it. Both have ranks."""
+        """Returns whether `other` is more of the same launch, or a copy of some of it. Both have ranks."""
         mine, theirs = self.fact("run_id"), other.fact("run_id")
         if (mine and theirs) or self.fact("suite_id"):  # what has a suite's id always has its launch's too
             return mine == theirs
@@ -59,7 +59,7 @@ class _Run:
             self.hosts.setdefault(rank, Host("", rank))
 
     def mark_other_suites(self) -> None:
-        """The usual suite is that of most ranks or, of equally many, that of the lowest."""
+        """Adds an error for each rank that ran another suite than most did or, in a tie, than the lowest."""
         suites: dict[int | None, object] = {
             rank: host.facts["suite_id"] for rank, host in self.hosts.items() if "suite_id" in host.facts
         }
@@ -86,7 +86,7 @@ class _Run:
 
 
 def merge(parts: list[Results]) -> Results:
-    """Merge in rank order. What is given twice counts once, and a rank that left nothing becomes an error.
+    """Merges in rank order. What is given twice counts once, and a rank that left nothing becomes an error.
 
     Where there are several runs, each is named after its first host and its cases' names end in @that name.
     """
@@ -127,7 +127,7 @@ def merge(parts: list[Results]) -> Results:
 
 
 def contains(whole: Results, part: Results) -> bool:
-    """Whether every case that a run has saved in `part` is also in `whole`, with the same host and result."""
+    """Returns whether every case that a run has saved in `part` is also in `whole`, with the same host and result."""
     return _saved_cases(part) <= _saved_cases(whole)
 
 
@@ -141,7 +141,7 @@ def _saved_cases(results: Results) -> set[tuple[object, ...]]:
 
 
 def _gathered(pieces: list[_Run]) -> list[_Run]:
-    """Each piece joins its run, which is looked up and never searched for: there may be thousands."""
+    """Joins the pieces into runs. A piece's run is looked up and never searched for: there may be thousands."""
     runs: list[_Run] = []
     launches = _Launches()
     alone: dict[object, _Run] = {}
@@ -167,7 +167,7 @@ class _Launches:
         self._filled: Counter[object] = Counter()  # for each rank, how many of the first launches are known to have it
 
     def home_of(self, piece: _Run) -> _Run:
-        """The launch to which the piece has been added, or the piece itself as a new one."""
+        """Returns the launch to which the piece has been added, or the piece itself as a new one."""
         run_id, firsts = piece.fact("run_id"), {rank: case for (rank, _), case in reversed(piece.cases.items())}
         marks = [f"{case.name} {case.seconds}" for case in firsts.values()]
         home = self._by_id.get(str(run_id)) if run_id else None
@@ -184,7 +184,7 @@ class _Launches:
         return home
 
     def _lacking(self, piece: _Run) -> Iterator[_Run]:
-        """The launches that may still lack the piece's first rank."""
+        """Returns the launches that may still lack the piece's first rank."""
         rank, launches = next(iter(piece.hosts), None), self._all
         while self._filled[rank] < len(launches) and launches[self._filled[rank]].has(rank):
             self._filled[rank] += 1
@@ -192,7 +192,7 @@ class _Launches:
 
 
 def _runs_in(part: Results) -> Iterator[_Run]:
-    """Undo an earlier merge, so that merging in steps gives what merging at once does."""
+    """Undoes an earlier merge, so that merging in steps gives what merging at once does."""
     runs: dict[str, _Run] = defaultdict(_Run)
     for host in part.hosts:
         started = host.started if host.started or host.run else part.started

@@ -61,7 +61,7 @@ class Output:
         return False
 
     def is_at(self, other: str) -> bool:
-        """Whether `other` is the same place under any name."""
+        """Returns whether `other` is the same place under any name."""
         if (descriptor := Output(other, self.kind).descriptor) is not None or self.descriptor is not None:
             return descriptor == self.descriptor
         with suppress(OSError):
@@ -69,14 +69,14 @@ class Output:
         return False
 
     def head(self) -> bytes:
-        """The start of the file that is there; nothing for a stream. Raises OSError."""
+        """Returns the start of the file that is there; nothing for a stream. Raises OSError."""
         if self.is_stream or not Path(self.path).exists():
             return b""
         with Path(self.path).open("rb") as file:
             return file.read(HEAD)
 
     def claim(self, overwrite: bool = False, inputs: Iterable[str] = ()) -> None:
-        """Refuse, with nothing touched, a place that holds something else or cannot be written."""
+        """Raises DestinationError, with nothing touched, if the place holds something else or cannot be written."""
         if not self.path:
             raise DestinationError("cannot write to an empty path; is a variable of the shell not set?")
         if self.path.endswith(("/", os.sep)):
@@ -99,13 +99,13 @@ class Output:
             self._expected = self.head()
 
     def restore(self) -> None:
-        """Write the last contents again under a new name, if another command has put its own file in their place."""
+        """Writes the last contents again under a new name, if another command has put its own file in their place."""
         with self._writing, suppress(OSError):
             if self._written is not None and self._is_taken():
                 self._store(self._written)
 
     def write(self, text: str | bytes, stopped: Stopped = bool) -> None:
-        """A file appears whole or not at all. A stream's reader is waited for until `stopped()` holds."""
+        """Writes a file whole or not at all. For a stream, it waits for the reader until `stopped()` holds."""
         try:
             if not self.is_stream:
                 self._store(text.encode() if isinstance(text, str) else text)
@@ -117,7 +117,7 @@ class Output:
             raise self._refusal(error) from error
 
     def discard(self) -> None:
-        """Take away an earlier file of this kind, so that nobody reads it as new. Anything else stays."""
+        """Takes away an earlier file of this kind, so that nobody reads it as new. Anything else stays."""
         with suppress(OSError):
             if self.kind.recognises(self.head()) and not self._is_taken():
                 try:
@@ -169,7 +169,7 @@ class Output:
 
 
 def why(error: OSError) -> str:
-    """An error of the system in words. Where the working folder has gone, its own words would mislead."""
+    """Returns an error of the system in words. Where the working folder has gone, its own words would mislead."""
     try:
         Path.cwd()
     except FileNotFoundError:
@@ -179,7 +179,7 @@ def why(error: OSError) -> str:
 
 
 def write_new(path: str, data: bytes) -> str:
-    """Write a file that replaces none, and return its name. A file with the same contents is used as it is."""
+    """Writes a file that replaces none, and returns its name. A file with the same contents is used as it is."""
     for name in takewhile(os.path.lexists, _numbered(path)):
         with suppress(OSError):
             if Path(name).stat().st_size == len(data) and Path(name).read_bytes() == data:
@@ -191,14 +191,14 @@ def write_new(path: str, data: bytes) -> str:
 
 
 def _numbered(path: str) -> Iterator[str]:
-    """Yield `a.xml`, `a-2.xml`, `a-3.xml` and so on."""
+    """Yields `a.xml`, `a-2.xml`, `a-3.xml` and so on."""
     stem, suffix = os.path.splitext(path)  # noqa: PTH122  # keeps the path as it was typed
     yield path
     yield from (f"{stem}-{number}{suffix}" for number in count(2))
 
 
 def _create_beside(path: str) -> str:
-    """Create an empty file under the first of the numbered names that is free, so that nobody else can take it."""
+    """Creates an empty file under the first of the numbered names that is free, so that nobody else can take it."""
     names = _numbered(path)
     while True:
         with suppress(FileExistsError):

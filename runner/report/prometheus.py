@@ -97,7 +97,7 @@ def _of_case(case: CaseResult, host: str) -> Iterator[Sample]:
 
 
 def _label(text: str) -> str:
-    """A long one ends in a digest, so that two stay two."""
+    """Escapes a label's value. A long one is cut and ends in a digest, so that two stay distinct."""
     text = printable(text)
     if len(data := text.encode()) > MAX_LABEL:
         text = f"{data[: MAX_LABEL - 11].decode(errors='ignore')}...{hashlib.sha256(data).hexdigest()[:8]}"

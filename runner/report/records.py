@@ -35,7 +35,7 @@ def files_of(path: str) -> tuple[Output, Output]:
 
 
 def read_description(path: str) -> Any:
-    """Parse a record's JSON file, once both files are within their limits. Raises OSError, OverLimit or ValueError."""
+    """Parses a record's JSON file, once both files are within their limits. Raises OSError, OverLimit or ValueError."""
     description = DESCRIPTION_LIMITS.parse(DESCRIPTION_LIMITS.read(path))
     TENSORS_LIMITS.check(files_of(path)[1].path)
     return description

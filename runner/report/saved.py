@@ -38,7 +38,7 @@ class _Misfit(Exception):
 
 
 def render(results: Results, merged_from: Sequence[str] = ()) -> str:
-    """`merged_from` names the saved results from which `runner report` has made these."""
+    """Returns the results as JSON. `merged_from` names the files from which `runner report` has made them."""
     counts = results.counts
     document = {
         "format": FORMAT,
@@ -52,7 +52,7 @@ def render(results: Results, merged_from: Sequence[str] = ()) -> str:
 
 
 def merged_from(path: str) -> set[str]:
-    """Return what `render` was given as `merged_from` for this file. It is empty for any other file."""
+    """Returns what `render` was given as `merged_from` for this file. It is empty for any other file."""
     try:
         return set(LIMITS.parse(LIMITS.read(path))["merged_from"])
     except (OSError, ValueError, KeyError, TypeError):
@@ -60,7 +60,7 @@ def merged_from(path: str) -> set[str]:
 
 
 def parse(text: str) -> Results:
-    """The inverse of `render`. Keys that this version does not know are ignored."""
+    """Reads what `render` has written. Keys that this version does not know are ignored."""
     try:
         document = LIMITS.parse(text)
     except OverLimit as error:
@@ -81,7 +81,7 @@ def parse(text: str) -> Results:
 
 
 def load(path: str, redact: Redactor | None = None) -> Results:
-    """`redact` is for a file that an earlier release wrote, or a machine that did not know a secret for one."""
+    """Reads saved results. `redact` removes the secrets that the release or machine which wrote them missed."""
     try:
         text = LIMITS.read(path)
         return redact(parse(text)) if redact and redact.finds(text) else parse(text)
@@ -136,7 +136,7 @@ def _record_reader(kind: Any) -> Reader:
 
 
 def _needs_no_reading(kind: Any) -> list[type]:
-    """The JSON types that a field takes as they are. That covers most of a file, so it is worth a short cut."""
+    """Returns the JSON types that a field takes as they are. That covers most of a file, so it is worth a short cut."""
     options = get_args(kind) if get_origin(kind) is UnionType else [dict if kind == dict[str, Any] else kind]
     return [option for option in options if option in (str, int, bool, dict, NoneType)]
 

@@ -133,7 +133,7 @@ def _inferred_trouble(case: CaseResult) -> Trouble:
 
 
 def _reason(found: list[Finding]) -> str:
-    """The first finding of each device. Those that read alike are told once."""
+    """Returns the first finding of each device. Those that read alike are told once."""
     devices: dict[str, list[str]] = defaultdict(list)
     seen: set[str] = set()
     for one in found:
@@ -144,7 +144,7 @@ def _reason(found: list[Finding]) -> str:
 
 
 def _named(devices: Iterable[str]) -> str:
-    """Such as `cuda:0-2,5`."""
+    """Names devices briefly, as in `cuda:0-2,5`."""
     indices: dict[str, set[int]] = defaultdict(set)
     for device in devices:
         family, _, index = device.rpartition(":")

@@ -31,7 +31,7 @@ class Outlet(io.TextIOBase):
 
     @classmethod
     def of(cls, stream: Any) -> "Outlet":
-        """For `sys.stdout` or `sys.stderr`, which is None in a process that was started without it."""
+        """Wraps `sys.stdout` or `sys.stderr`, which is None in a process that was started without it."""
         return stream if isinstance(stream, Outlet) else cls(_sender(stream), stream)
 
     @property
@@ -54,7 +54,7 @@ class Outlet(io.TextIOBase):
         return len(text)
 
     def drain(self, stopped: Stopped = bool) -> None:
-        """Wait until the reader has everything or, once `stopped()` holds, only briefly."""
+        """Waits until the reader has everything or, once `stopped()` holds, only briefly."""
         with self._lock:
             thread, self._thread = self._thread, None
             if thread is None:

@@ -54,7 +54,7 @@ def _holds(found: Any, sign: str, operand: Any) -> bool:
 
 
 def read_condition(reader: Reader, node: Node, schema: Schema, owner: str = "") -> Any:
-    """A Condition, or a list or mapping of them in the shape of the value that `schema` describes."""
+    """Returns a Condition, or a list or mapping of them in the shape of the value that `schema` describes."""
     types = types_of(schema)
     if isinstance(node.value, dict) and types in ([], ["object"]):
         if not node.value:
@@ -105,7 +105,7 @@ def _version(text: str) -> Version:
 
 
 def unmet(expected: Any, found: Any, path: str = "") -> list[str]:
-    """A line for each condition that `found` does not meet. Mappings match as subsets, lists exactly."""
+    """Returns a line for each condition that `found` does not meet. Mappings match as subsets, lists exactly."""
     if isinstance(expected, dict) and isinstance(found, dict):
         loose = {fold(key): value for key, value in found.items()}
         return [

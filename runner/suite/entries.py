@@ -167,7 +167,7 @@ def _read_needs(reader: Reader, node: Node, setting: Setting) -> tuple[str, ...]
 
 
 def unused_models(models: dict[str, ModelSpec], entries: list[Node]) -> list[str]:
-    """The suite's own models that no entry names."""
+    """Returns the suite's own models that no entry names."""
     fields = (item for node in entries if isinstance(node.value, dict) for item in node.value.items())
     named = {
         scalars.fold(str(i.value))

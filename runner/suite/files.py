@@ -43,7 +43,7 @@ class Files:
         self._open: list[Path] = []
 
     def open(self, name: str, included_at: Node | None = None) -> SuiteFile | None:
-        """The suite at a path, or the ready suite of that name."""
+        """Returns the suite at a path, or the ready suite of that name."""
         folder = Path(included_at.source.name).parent if included_at else Path()
         path = Path(os.path.normpath(folder / os.path.expanduser(name)))  # noqa: PTH111 (raises for an unknown user)
         ready = ready_suites()
@@ -71,7 +71,7 @@ class Files:
         return self._read[key]
 
     def roots(self) -> list[Node]:
-        """Each file's tree as it is written."""
+        """Returns each file's tree as it is written."""
         return [suite.root for suite in self._read.values() if suite]
 
     def _override(self, name: str, text: str) -> Node:

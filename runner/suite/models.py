@@ -75,7 +75,7 @@ def _hub_name_or_folder(reader: Reader, node: Node) -> Any:
 
 
 def _arguments(reader: Reader, node: Node, tensors: bool = False) -> Any:
-    """A list or a mapping of arguments. One value is a list of one."""
+    """Returns a list or a mapping of arguments. One value is a list of one."""
     if isinstance(node.value, dict) and not (tensors and _is_tensor(node)) and "import" not in node.value:
         return {key: _argument(reader, item, tensors) for key, item in node.value.items()}
     return [_argument(reader, item, tensors) for item in node.items]

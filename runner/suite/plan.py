@@ -51,12 +51,12 @@ class Case:
         return self.target is not None and self.target.endswith("*")
 
     def on_device(self, index: int | str) -> "Case":
-        """One of the cases that a target such as `cuda:*` stands for."""
+        """Returns one of the cases that a target such as `cuda:*` stands for."""
         return replace(self, target=f"{self.target}".replace("*", str(index)))
 
 
 def each_of(target: str | None) -> str:
-    """The target, such as `cuda:*`, that stands for this one's device among others."""
+    """Returns the target, such as `cuda:*`, that stands for this one's device among others."""
     return f"{target}".partition(":")[0] + ":*"
 
 

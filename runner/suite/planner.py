@@ -22,7 +22,7 @@ AXES = ("model", "models", "dtype", "dtypes", "accelerator")
 
 
 def make_plan(request: Request, identified: bool = False, stopped: Callable[[], object] = bool) -> Plan:
-    """Read, validate, expand and select. Raises SuiteError with every problem found. `identified` sets `suite_id`."""
+    """Reads, validate, expand and select. Raises SuiteError with every problem found. `identified` sets `suite_id`."""
     redact = Redactor()
     redact.learn_words((*request.suites, *request.keywords, *request.tags, *request.targets))
     with collector_paused():  # collecting would double the time that a large suite takes to read
@@ -36,14 +36,14 @@ def make_plan(request: Request, identified: bool = False, stopped: Callable[[], 
 
 
 def _required(targets: list[str], cases: tuple[Case, ...]) -> tuple[str, ...]:
-    """`cpu` and `auto` are never missing, and `when: {available: ...}` makes a target optional."""
+    """Returns the targets that must exist: all but `cpu`, `auto` and those under `when: {available: ...}`."""
     spared = {case.target for case in cases if "available" in case.entry.when} | {"cpu", "auto", "auto:*"}
     spared |= set(map(each_of, spared))
     return tuple(target for target in targets if target not in spared)
 
 
 def _suite_id(roots: list[Node], cases: tuple[Case, ...]) -> str:
-    """Of the files before their variables are expanded, and without device numbers: those may differ by rank."""
+    """Hashes the suites and the selection. Variables and device numbers may differ by rank, and are left out."""
 
     def written(node: Node) -> object:
         if isinstance(node.value, dict):
@@ -97,7 +97,7 @@ class _Planner:
         return list(targets)
 
     def _count(self, suite: SuiteFile, inherited: int) -> int:
-        """How many cases the suite will have at least, without validating any."""
+        """Returns how many cases the suite will have at least, without validating any."""
         if (suite, inherited) not in self._counts:
             targets = len(self.targets or suite.top.get("targets", ())) or inherited
             total = sum(max(1, self._count(other, targets)) for _, other in suite.includes)

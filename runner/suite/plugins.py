@@ -27,7 +27,7 @@ def installed_plugins() -> tuple[Origin, ...]:
 
 
 def describe(origin: Origin, env: dict[str, str], stopped: Callable[[], object]) -> dict[str, dict[str, Any]]:
-    """The schema of each check that the plugin registers."""
+    """Returns the schema of each check that the plugin registers."""
     from runner.core.process.worker import Worker
 
     with Worker(env, stopped) as worker:

@@ -91,7 +91,7 @@ class CheckSpec:
         return "model" in self.options
 
     def lasts(self, options: dict[str, Any]) -> float:
-        """The seconds that a case is meant to take, which its default timeout must not count."""
+        """Returns the seconds that a case is meant to take, which its default timeout must not count."""
         return (options[self.duration_option] or 0) if self.duration_option else 0
 
 
@@ -122,7 +122,7 @@ class Registry:
         return [check.name for check in self.all()]
 
     def add_plugin(self, module: str, folder: Path, env: dict[str, str]) -> None:
-        """Its checks take the place of those of another folder's plugin of the same name."""
+        """Loads a plugin. Its checks take the place of those of another folder's plugin of the same name."""
         try:
             self._checks |= {fold(check.name): check for check in self._load(Origin(module, str(folder)), env)}
         except PluginError:
@@ -130,7 +130,7 @@ class Registry:
             raise
 
     def _load_installed(self) -> None:
-        """Entry points cost a process each, so they are loaded only when the built-in checks do not suffice."""
+        """Loads the installed plugins. Each costs a process, so this waits until no built-in check will do."""
         for origin in installed_plugins():
             try:
                 for check in self._load(origin, {}):

@@ -14,7 +14,7 @@ PAIR = re.compile(r"""([\w.-]{1,80})["']?[ \t]*[:=](?=[ \t]*(?:"([^"\n]+)|'([^'\
 
 
 def learn_value(redact: Redactor, name: str, node: Node, variable: bool = True) -> None:
-    """Each value counts as given under its own key or, within a variable for credentials, under that one's name."""
+    """Learns the secrets in a value. Each counts under its own key or, in a credential's variable, under that."""
     seen: set[tuple[str, Node]] = set()  # aliases share nodes
     todo = [(name, node)]
     while todo:
@@ -32,7 +32,7 @@ def learn_value(redact: Redactor, name: str, node: Node, variable: bool = True) 
 
 
 def learn_fields(redact: Redactor, source: Source, fields: dict[str, Node]) -> None:
-    """The top-level values of a suite, such as an `env` with a token or a model with one among its `args`."""
+    """Learns the secrets in a suite's top-level values, such as a token in `env` or among a model's `args`."""
     redact.learn_urls(source.text)
     anywhere = re.search("token|secret|pass|credential|authorization|key", source.text.lower())  # spares a long walk
     for key, node in fields.items():
@@ -41,7 +41,7 @@ def learn_fields(redact: Redactor, source: Source, fields: dict[str, Node]) -> N
 
 
 def without_secrets(error: SuiteError, redact: Redactor) -> SuiteError:
-    """An excerpt is masked before it is cut to its width."""
+    """Returns the error with its secrets hidden. An excerpt is masked before it is cut to its width."""
 
     @cache
     def masked(source: Source) -> Source:

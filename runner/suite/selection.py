@@ -63,6 +63,6 @@ def _asked_for(case: Case, request: Request) -> list[Case]:
 
 
 def _matches(case: Case, keyword: str) -> bool:
-    """A name copied from a cluster's report selects its case, whichever rank it names."""
+    """Returns whether a keyword selects the case. A name from a cluster's report does, whichever rank it names."""
     name = case.name
     return keyword in name or without_rank(keyword) in name

@@ -34,7 +34,7 @@ MENDING_BUDGET = 2**20  # characters parsed again for the sake of further errors
 
 
 def read_document(path: Path, name: str, problems: Problems) -> Node | None:
-    """The file's tree, or None after reporting why there is none."""
+    """Returns the file's tree, or None after reporting why there is none."""
     try:
         with path.open("rb") as file:
             data = file.read(limits.MAX_BYTES + 1)
@@ -73,7 +73,7 @@ def _at_offset(source: Source, offset: int, message: str) -> Problem:
 
 
 def _report(error: yaml.MarkedYAMLError, source: Source, lines: list[str], problems: Problems) -> str | None:
-    """Say what stopped the parser. For a known slip, return the text without it."""
+    """Says what stopped the parser. For a known slip, return the text without it."""
     mark: Any = error.problem_mark
     number = min(mark.line, len(lines) - 1)
     if "maximum nest" in str(error.problem):  # the scanner reads ahead of the events, up to a limit of its own

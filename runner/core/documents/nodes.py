@@ -32,7 +32,7 @@ class Node:
         return (self.keys or {}).get(name, self)
 
     def holding(self, value: Any, plain: bool = False, keys: dict[str, "Node"] | None = None) -> "Node":
-        """Another value at this node's position."""
+        """Returns another value at this node's position."""
         node = Node(value, self.source, self.line, self.column, plain, keys=keys)
         if isinstance(value, (list, dict)):
             node.measure()

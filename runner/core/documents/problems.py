@@ -60,7 +60,7 @@ class Problems:
             raise SuiteError([*self._sorted(), Problem(problem.source, f"stopped after {MAX_PROBLEMS} errors")])
 
     def refuse(self, problem: Problem) -> SuiteError:
-        """The error to raise when there is no reading on."""
+        """Returns the error to raise when there is no reading on."""
         self._found[problem] = None
         return SuiteError(self._sorted())
 
@@ -74,13 +74,13 @@ class Problems:
 
 
 def quote(text: object) -> str:
-    """A user's text, short enough for a message."""
+    """Returns a user's text, short enough for a message."""
     text = str(text)
     return repr(text if len(text) <= 80 else text[:77] + "...")
 
 
 def suggest(word: str, choices: Iterable[object]) -> str:
-    """The end of a message about an unknown word: the nearest choice, else the choices."""
+    """Returns the end of a message about an unknown word: the nearest choice, else the choices."""
     if "," in word and len(word) <= 80:
         return f"; a list needs brackets: [{word}]"
     names = [str(choice) for choice in choices][:1000]

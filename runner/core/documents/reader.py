@@ -50,7 +50,7 @@ class Reader:
         return INVALID
 
     def fields(self, node: Node, schema: Schema, unknown: str = "key {}") -> dict[str, Node]:
-        """A mapping's values under their proper keys. `unknown` words the error about any other key."""
+        """Returns a mapping's values under their proper keys. `unknown` words the error about any other key."""
         if not isinstance(node.value, dict):
             if not node.null:
                 self.fail(node, f"expected a mapping of keys to values, found {_noun(node)}")
@@ -70,13 +70,13 @@ class Reader:
         return fields
 
     def read(self, node: Node, schema: Schema, label: str) -> Any:
-        """The node's value, or INVALID."""
+        """Returns the node's value, or INVALID."""
         places: dict[Trail, Node] = {}
         value = self._typed(node, schema, (), places)
         return value if value is not INVALID and self._accepts(value, schema, label, places) else INVALID
 
     def read_fields(self, parent: Node, fields: dict[str, Node], schema: Schema) -> dict[str, Any]:
-        """The valid ones among `fields`, as values."""
+        """Returns the valid ones among `fields`, as values."""
         values = {key: self.read(node, _child(schema, key), key) for key, node in fields.items()}
         for key in schema.get("required", ()):
             if key not in fields:
@@ -84,7 +84,7 @@ class Reader:
         return {key: value for key, value in values.items() if value is not INVALID}
 
     def plain(self, node: Node) -> Any:
-        """A value that no schema describes."""
+        """Returns the value of a node that no schema describes."""
         if isinstance(node.value, list):
             return [self.plain(item) for item in node.value]
         if isinstance(node.value, dict):
@@ -102,7 +102,7 @@ class Reader:
         return str(path.resolve())
 
     def scalar(self, text: str, schema: Schema) -> Any:
-        """Typed text as the schema's type. Raises ValueError."""
+        """Converts text to the schema's type. Raises ValueError."""
         kind = schema.get("format")
         if kind == "catalog" and scalars.fold(text) in ("default", "gcp"):
             return scalars.fold(text)

@@ -18,7 +18,7 @@ for power, prefix in enumerate("kmgt", start=1):
 
 
 def fold(word: str) -> str:
-    """The spelling by which the product's own words are recognised."""
+    """Returns the spelling by which the product's own words are recognised."""
     return word.strip().lower().replace("_", "-")
 
 
@@ -49,7 +49,7 @@ def flag(text: str) -> bool:
 
 
 def untyped(text: str) -> Any:
-    """An unquoted scalar that no schema describes, such as a model's argument."""
+    """Converts an unquoted scalar that no schema describes, such as a model's argument."""
     lowered = text.lower()
     if lowered in FLAGS or lowered in INFINITIES:
         return FLAGS.get(lowered, INFINITIES.get(lowered))

@@ -14,7 +14,7 @@ def _suite_file() -> Schema:
 
 
 def inline(schema: Any, local: Schema | None = None) -> Any:
-    """Replace each `$ref` by the definition it names, the schema's own or the suite's. Keys beside it win."""
+    """Replaces each `$ref` by the definition it names, the schema's own or the suite's. Keys beside it win."""
     if isinstance(schema, list):
         return [inline(item, local) for item in schema]
     if not isinstance(schema, dict):

@@ -69,7 +69,7 @@ class CaseResult:
 
     @property
     def devices(self) -> list[str]:
-        """One, except where a failure lies between several."""
+        """The case's devices. There is only one, except where a failure lies between several."""
         return self.device.split(", ") if self.device else []
 
     @property
@@ -156,7 +156,7 @@ class Results:
         return {case.place for case in self.cases if case.check in (LOST_RANK, UNFINISHED)}
 
     def verified_devices(self) -> list[tuple[Host, str]]:
-        """The devices on which something passed and nothing failed, on a rank that lasted the run."""
+        """Returns the devices on which something passed and nothing failed, on a rank that lasted the run."""
         passed = {(c.place, c.device) for c in self.cases if c.outcome is Outcome.PASSED}
         passed -= {(c.place, device) for c in self.cases if c.outcome.bad for device in c.devices}
         lost = self.lost_places

@@ -24,7 +24,7 @@ class Listener:
         pass
 
     def delivered(self, stopped: Callable[[], object]) -> None:
-        """Wait until the audience has heard it all or, once `stopped()` holds, only briefly."""
+        """Waits until the audience has heard it all or, once `stopped()` holds, only briefly."""
 
 
 class Forwarder(Listener):

@@ -10,7 +10,7 @@ def with_rank(name: str, rank: int) -> str:
 
 
 def without_rank(name: str) -> str:
-    """The inverse of `with_rank`."""
+    """Removes the rank that `with_rank` has added to a name."""
     start, mark, rank = name.rpartition("rank")
     if not (mark and rank.endswith("]") and rank[:-1].isdigit() and start[1:].endswith(("[", ","))):
         return name

@@ -30,19 +30,19 @@ JARGON = re.compile(r"(?i:key|pass|.*token.*)=(?:[a-z<>\[\]|]+|\d+)")
 
 
 def in_environment(name: str, value: str) -> bool:
-    """Whether a variable holds a secret. The shorter its value is, the clearer its name must be."""
+    """Returns whether a variable holds a secret. The shorter its value is, the clearer its name must be."""
     if CREDENTIAL.search(name) or PASSWORD.search(name):
         return not ORDINARY.fullmatch(value)
     return bool(LIKELY.search(name)) and (len(value) >= MIN_LENGTH or is_distinctive(value))
 
 
 def is_distinctive(value: str) -> bool:
-    """Whether a short value is unlike any word or number, as `hunter2` is."""
+    """Returns whether a short value is unlike any word or number, as `hunter2` is."""
     return len(value) > 4 and not value.isalpha() and any(map(str.isalpha, value))
 
 
 def in_suite(name: str, value: str, variable: bool) -> bool:
-    """A suite's other keys belong to checks and models, where `key` and `pass` mean something else."""
+    """Returns whether a suite's value is a secret. Outside its variables, `key` and `pass` mean something else."""
     if CREDENTIAL.search(name):
         return not ORDINARY.fullmatch(value)
     return variable and in_environment(name, value) and not JARGON.fullmatch(f"{name}={value}")
@@ -65,7 +65,7 @@ def url_secrets(text: str) -> set[str]:
 
 
 def spellings(secret: str) -> set[str]:
-    """As it is, line by line as a log may cut it, and as Python, JSON, a URL and a shell quote it, also twice over."""
+    """Returns the secret, its lines, and its forms as Python, JSON, a URL or a shell quotes it once or twice."""
 
     def quoted(text: str) -> set[str]:
         data = text.encode(errors="backslashreplace")

@@ -52,7 +52,7 @@ class Redactor:
                     self._add(value)
 
     def learn(self, name: str, value: str, variable: bool = True) -> None:
-        """A value that a suite or a command line gives under this name."""
+        """Learns a value that a suite or a command line gives under this name, if it is a secret."""
         self.learn_urls(value)
         if detection.in_suite(name, value, variable):
             self._add(value)
@@ -62,7 +62,7 @@ class Redactor:
             self._add(secret)
 
     def learn_words(self, words: Iterable[str]) -> None:
-        """Learn from a command line: `NAME=VALUE`, `--name VALUE` and URLs, also in the argument of `sh -c`."""
+        """Learns from a command line: `NAME=VALUE`, `--name VALUE` and URLs, also in the argument of `sh -c`."""
         words = list(words)
         for flag, value in pairwise(words):
             if flag.startswith("-") and "=" not in flag and not value.startswith("-"):
@@ -80,22 +80,22 @@ class Redactor:
                     self.learn_words(inner)
 
     def __call__(self, record: Record) -> Record:
-        """A copy of a text, or of a record of any depth, with each secret replaced."""
+        """Returns a copy of a text, or of a record of any depth, with each secret replaced."""
         return self._redacted(record)
 
     def variable(self, name: str, value: str) -> str:
-        """A variable's value. That of a credential is hidden however short it is."""
+        """Returns a variable's value. That of a credential is hidden however short it is."""
         return PLACEHOLDER if value and (CREDENTIAL.search(name) or detection.PASSWORD.search(name)) else self(value)
 
     def masked(self, text: str) -> str:
-        """With stars for each secret, so that everything else stays in its column."""
+        """Returns the text with stars for each secret, so that everything else stays in its column."""
         characters = list(text)
         for start, end in self._spans(text):
             characters[start:end] = re.sub(".", "*", text[start:end])
         return "".join(characters)
 
     def finds(self, text: str) -> bool:
-        """One search of a whole file is far quicker than one of each of its values."""
+        """Returns whether the text holds a secret. One search of a file is far quicker than one of each value."""
         return bool(self._spans(text))
 
     def _suspects(self, text: str) -> bool:
@@ -155,12 +155,12 @@ class Redactor:
 
 
 def _is_short_word(key: object) -> bool:
-    """Whether a key is one that code may look up, such as `error` or `python`."""
+    """Returns whether a key is one that code may look up, such as `error` or `python`."""
     return isinstance(key, str) and len(key) < MIN_LENGTH and key.isalpha()
 
 
 def _occurrences(secret: str, text: str) -> Iterator[Span]:
-    """Where the secret is, whole or as a start or an end that was cut off."""
+    """Yields where the secret is, whole or as a start or an end that was cut off."""
     if len(secret) < MIN_LENGTH:
         pattern = re.escape(secret)
         if not detection.is_distinctive(secret):  # only as a whole word, and not as the digits of a decimal number
@@ -178,7 +178,7 @@ def _occurrences(secret: str, text: str) -> Iterator[Span]:
 
 
 def _shared(secret: str, text: str) -> int:
-    """For how many characters the text goes as the secret does."""
+    """Returns the length of the common prefix of the secret and the text."""
     return next((index for index, character in enumerate(text) if character != secret[index]), len(text))
 
 
@@ -189,7 +189,7 @@ def _positions(part: str, text: str) -> Iterator[int]:
 
 
 def _gives_away(secret: str, piece: str) -> bool:
-    """Whether a piece is telling even with no sign of a cut beside it."""
+    """Returns whether a piece of a secret is recognisable even with no sign of a cut beside it."""
     if piece == secret:
         return True
     if secret.startswith(("/", "~", "http")):  # the rest of a path or an address is found in many others

@@ -48,7 +48,7 @@ class Finder:
         return self._own(name) if name.partition(".")[0] == ALIAS else None
 
     def _await(self, name: str, spec: "Any", then: "Callable[[ModuleType], object]") -> None:
-        """The last thing that Python does in an import is to clear that flag."""
+        """Calls `then` when the import ends. The last thing that Python does in it is to clear `_initializing`."""
         kind, after_import = type(spec), self.after_import
 
         def noticed(spec: "Any", attribute: str, value: object) -> None:
@@ -82,7 +82,7 @@ class Finder:
 
 
 def wait_for_torch() -> None:
-    """Start watching once torch is imported. The last caller wins, unless the watching has begun.
+    """Starts watching once torch is imported. The last caller wins, unless the watching has begun.
 
     runner_watch.pth calls this first, in the job's own installation of this package. `sitecustomize` comes later, and
     belongs to the command that watches, which may be of another version.

@@ -30,7 +30,7 @@ class Limits:
         return OverLimit(f"too large: it may have at most {size}")
 
     def check(self, path: str | Path) -> None:
-        """Raise OverLimit or OSError, without opening the file."""
+        """Raises OverLimit or OSError, without opening the file."""
         found = Path(path).stat()
         if not (stat.S_ISREG(found.st_mode) or (self.pipes and not stat.S_ISDIR(found.st_mode))):
             raise OverLimit("not a regular file")
@@ -38,7 +38,7 @@ class Limits:
             raise self.too_large
 
     def read(self, path: str | Path) -> str:
-        """Return the file's text. Raises OverLimit, NotText or OSError."""
+        """Returns the file's text. Raises OverLimit, NotText or OSError."""
         self.check(path)
         data = bytearray()
         with open(path, "rb", opener=_open_pipe if Path(path).is_fifo() else None) as file:
@@ -51,7 +51,7 @@ class Limits:
         return decode(data)
 
     def parse(self, text: str) -> Any:
-        """Parse JSON, with None for NaN and infinity. Raises OverLimit, or another ValueError if it is not JSON."""
+        """Parses JSON, with None for NaN and infinity. Raises OverLimit, or another ValueError if it is not JSON."""
         too_deep = OverLimit(f"nested more than {self.depth} levels deep")
         try:
             document = json.loads(text, parse_constant=lambda _: None)
@@ -67,7 +67,7 @@ class Limits:
 
 
 def _open_pipe(path: str, flags: int) -> int:
-    """Open a named pipe without waiting for ever. One that nobody writes to then reads as empty."""
+    """Opens a named pipe without waiting for ever. One that nobody writes to then reads as empty."""
     descriptor = os.open(path, flags | os.O_NONBLOCK)
     select.select([descriptor], [], [], WRITER_WAIT)
     os.set_blocking(descriptor, True)

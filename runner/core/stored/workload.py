@@ -27,13 +27,13 @@ class Workload:
         return any(self._calls.values())
 
     def add(self, call: Record, device: str, informative: bool) -> None:
-        """Of calls that differ only in their values it keeps one, and none on zeros if there is another."""
+        """Adds a call. Of calls that differ only in their values one is kept, if possible not one on zeros."""
         calls, key = self._calls[device != "cpu"], json.dumps(_without_values(call))
         if (key in calls and informative) or (key not in calls and len(calls) < MOST_HELD):
             calls[key] = call
 
     def text(self, torch: str) -> str:
-        """What a job with an accelerator does on the CPU is no work for a device, and is left out."""
+        """Returns the file's text. If the job used an accelerator, its calls on the CPU are left out."""
         by_op: dict[str, list[Record]] = {}
         for call in (self._calls[True] or self._calls[False]).values():
             by_op.setdefault(call["op"], []).append(call)
@@ -75,7 +75,7 @@ def read_calls(path: str) -> list[Record]:
 
 
 def _elements(argument: Any) -> int:
-    """Count the elements of the largest tensor in an argument, with the gaps that its strides leave."""
+    """Counts the elements of the largest tensor in an argument, with the gaps that its strides leave."""
     if isinstance(argument, list):
         return max(map(_elements, argument), default=0)
     if not isinstance(argument, dict) or "shape" not in argument:
@@ -87,7 +87,7 @@ def _elements(argument: Any) -> int:
 
 
 def _some(calls: list[Record]) -> list[Record]:
-    """Evenly spread, with the first and the last."""
+    """Returns at most MOST_OF_AN_OP of the calls, evenly spread, with the first and the last."""
     if len(calls) <= MOST_OF_AN_OP:
         return calls
     return [calls[round(at * (len(calls) - 1) / (MOST_OF_AN_OP - 1))] for at in range(MOST_OF_AN_OP)]

@@ -45,7 +45,7 @@ def _of_name(stack: ExitStack) -> Callable[[], None]:
 
 
 def _of_file(path: str, stack: ExitStack) -> Callable[[], None]:
-    """The file is only ever read, so one that another user made will do. It is never removed, which would race."""
+    """Returns a function that locks the file. It is only read, so any user's will do; removing it would race."""
     with suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL))
         Path(path).chmod(0o644)

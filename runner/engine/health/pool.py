@@ -35,7 +35,7 @@ class WaryPool(Pool):
 
     @contextmanager
     def repeating(self, name: str | None, trouble: str) -> Iterator[None]:
-        """Within it, the target's work is a second try after that trouble."""
+        """Marks the target's work within it as a second try after that trouble."""
         self._repeating[name] = trouble
         try:
             yield
@@ -67,7 +67,7 @@ class WaryPool(Pool):
 
     def _open(self, key: Key, timeout: float) -> Target:
         before = self._targets.get(key)
-        target = self._touched(super()._open(key, timeout))
+        target = self._excuse_hang_if_busy(super()._open(key, timeout))
         self._noting_slowness(target.reply)
         if target.reply.trouble in WHEN_REPEATED and target.reply.begun and not self._stopped():
             if key[0] in self._repeating:
@@ -75,7 +75,7 @@ class WaryPool(Pool):
             else:
                 self.rest(key[0], dict(key[1]))
                 with self.repeating(key[0], target.reply.trouble):
-                    again = self._touched(super()._open(key, timeout))
+                    again = self._excuse_hang_if_busy(super()._open(key, timeout))
                 target = replace(again, reply=repeated(target.reply, again.reply))
         if before and "busy" in before.facts:
             target.facts["busy"] = before.facts["busy"]
@@ -84,15 +84,15 @@ class WaryPool(Pool):
         self._targets[key] = target
         return target
 
-    def _touched(self, target: Target) -> Target:
-        """Beside a job that fills a device's queue, a wait proves nothing."""
+    def _excuse_hang_if_busy(self, target: Target) -> Target:
+        """Turns a hang on a busy device into `busy`: beside a job that fills the queue, a wait proves nothing."""
         if "busy" in target.facts and target.reply.trouble == Trouble.HANG:
             target.reply.trouble = Trouble.BUSY
         return target
 
 
 def repeated(first: Reply, second: Reply) -> Reply:
-    """One reply for a crash, a hang or a device's error, and for the same request in a new process."""
+    """Merges the reply of a crash, a hang or a device's error with that of the same request in a new process."""
     seconds, told = first.seconds + second.seconds, first.message.partition("\n")[0]
     if second.trouble in WHEN_REPEATED.values():  # the device did not even open again
         return replace(first, trouble=WHEN_REPEATED[first.trouble], seconds=seconds)
@@ -106,17 +106,17 @@ def repeated(first: Reply, second: Reply) -> Reply:
 
 
 def computes_on_cpu(target: Target) -> bool:
-    """Whether it opened as the CPU, or as torch-xla's CPU runtime."""
+    """Returns whether it opened as the CPU, or as torch-xla's CPU runtime."""
     return target.usable and "accelerator" not in target.families
 
 
 def _has_own_timeout(case: Case) -> bool:
-    """Whether the suite says how long the case may take."""
+    """Returns whether the suite says how long the case may take."""
     return case.entry.timeout != DEFAULT_TIMEOUT + case.entry.check.lasts(case.options)
 
 
 def _device(name: str | None) -> str:
-    """`cuda`, `auto:*` and `cuda:0` may all be the first device."""
+    """Returns a key for a target's device. `cuda`, `auto:*` and `cuda:0` may all be the first device."""
     if name == "cpu":
         return "cpu"
     index = f"{name}".partition(":")[2]

@@ -52,13 +52,13 @@ class HealthRun:
             self._own.append(self.redact(case))
 
     def results(self) -> Results:
-        """All that is known now. Another thread may ask."""
+        """Returns all that is known now. Another thread may call this."""
         seconds = time.monotonic() - self.deadline.began
         known = self._finished or Results(tuple(self._so_far()), (Host(socket.gethostname()),))
         return replace(known, cases=(*known.cases, *self._own), started=self._started, seconds=seconds)
 
     def claim(self, destinations: Destinations, inputs: tuple[str, ...]) -> None:
-        """A report that cannot be written is left out, as it must not keep a fault from being found."""
+        """Claims the reports. One that cannot be written is left out, so that a fault can still be found."""
         outputs = {}
         for name, output in destinations.outputs.items():
             try:
@@ -69,7 +69,7 @@ class HealthRun:
         self.destinations = replace(destinations, outputs=outputs)
 
     def run(self, request: Callable[[], "Request"], share: bool, lock: str | None) -> None:
-        """`request` is made late: what reads a suite needs packages that may be broken, and takes time to import."""
+        """Takes the lock and runs the suite. `request` is called late, as its imports are slow and may be broken."""
         with ExitStack() as stack:
             try:
                 stack.enter_context(alone(lock, lambda: self._stop() or self.deadline.left < self.deadline.seconds / 2))

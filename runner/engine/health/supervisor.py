@@ -33,7 +33,7 @@ class HealthSupervisor(Supervisor):
         self._found: list[CaseResult] = []  # at once, while a result still waits for its turn to be recorded
 
     def so_far(self) -> list[CaseResult]:
-        """For another thread, when the run is stuck."""
+        """Returns the results so far. Another thread calls this when the run is stuck."""
         return list({case.name: case for case in (*self._found, *self._results)}.values())
 
     def _results_of(self, case: Case) -> list[CaseResult]:
@@ -48,7 +48,7 @@ class HealthSupervisor(Supervisor):
         return results
 
     def _finish(self) -> None:
-        """A device that was opened for another's case, or just as the time ran out, has had no case to tell of it."""
+        """Also reports each failed device that no case did: one opened for another's case, or as time ran out."""
         super()._finish()
         for name, target in self._pool.opened():
             case = replace(next((case for case in self._plan.cases if case.target), self._plan.cases[0]), target=name)
@@ -60,12 +60,12 @@ class HealthSupervisor(Supervisor):
                     self._record(case, replace(result, hint=""))
 
     def _target_failure(self, case: Case, target: Target) -> list[CaseResult]:
-        """A busy device is not tested, and not blamed."""
+        """Skips a busy device, which is neither tested nor blamed."""
         results = super()._target_failure(case, target)
         return [replace(r, outcome=Outcome.SKIPPED) if r.trouble == Trouble.BUSY else r for r in results]
 
     def _broken_siblings(self, case: Case, env: Env, target: Target) -> dict[str, str]:
-        """One that is only busy is there, and counts."""
+        """Returns only the devices that are proven broken. One that is merely busy counts as present."""
         broken = super()._broken_siblings(case, env, target)
         return {device: why for device, why in broken.items() if self._sibling_troubles[device] in PROOF}
 
@@ -87,7 +87,7 @@ class HealthSupervisor(Supervisor):
         return replace(result, warnings=(*told, *result.warnings))
 
     def _busy_among(self, case: Case, target: Target) -> str | None:
-        """A group's check takes every device."""
+        """Returns a busy device, if there is one. A check of the group needs every device."""
         if self._sharing or "accelerator" not in target.families:
             return None
         broken = super()._broken_siblings(case, case.entry.env, target)
@@ -112,7 +112,7 @@ class HealthSupervisor(Supervisor):
         return reply
 
     def _runs_on_the_cpu(self, case: Case, env: Env) -> bool:
-        """A model that does not get through there either would take down every node."""
+        """Returns whether the case passes on the CPU. A model that fails there too would drain every node."""
         with self._control:
             target = self._pool.prepare(control := replace(case, target="cpu"), env)
             usable = target and target.usable

@@ -28,7 +28,7 @@ class Launch:
 
 
 def detect(env: Env) -> Launch | None:
-    """None for a process that is alone, as in an sbatch script or a step of one task."""
+    """Returns the launch, or None for a process that is alone, as in an sbatch script or a step of one task."""
     if env.get("RUNNER_LAUNCHER") == "none":
         return None
     if "TORCHELASTIC_RUN_ID" in env:  # before Slurm, whose variables describe the torchrun above us
@@ -74,17 +74,17 @@ def _srun(env: Env) -> Launch:
 
 
 def _first_node(env: Env) -> str:
-    """`gpu[07-09,12]-ib,login1` starts with gpu07-ib, where task 0 runs."""
+    """Returns the host where task 0 runs, such as gpu07-ib for `gpu[07-09,12]-ib,login1`."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", _text(env, "SLURM_STEP_NODELIST")).partition(",")[0]
 
 
 def _sees_one_device(env: Env) -> bool:
-    """By its settings, not by counting: a host that has lost one of its two GPUs also shows one."""
+    """Returns whether a setting shows the rank one device. Counting would mistake a lost GPU for that."""
     return any(env.get(name) and "," not in env[name] for name in VISIBLE_DEVICES)
 
 
 def _slurm_binds(env: Env) -> bool:
-    """`--gpus-per-task` hides the other tasks' GPUs, unless `--gpu-bind=none` says otherwise."""
+    """Returns whether Slurm hides the other tasks' GPUs, as `--gpus-per-task` does without `--gpu-bind=none`."""
     if binding := env.get("SLURMD_TRES_BIND") or env.get("SLURM_GPU_BIND") or env.get("SLURM_TRES_BIND"):
         return bool(re.search("per_task|single|map_gpu|mask_gpu", binding))
     return "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")

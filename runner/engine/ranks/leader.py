@@ -63,7 +63,7 @@ class Leader(Member):
         return self.so_far()
 
     def dismiss(self, verdict: ExitCode) -> None:
-        """Let the others exit, and stay until they have heard: the store may go when this rank does."""
+        """Lets the others exit, and waits until they have heard: the store may go when this rank does."""
         if self.roster.pending():
             self._announce("stop", code=ExitCode.TERMINATED)
         self._announce("end", code=verdict)

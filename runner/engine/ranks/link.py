@@ -46,7 +46,7 @@ class Link:
         self._outbox.put(json.dumps(message).encode() + b"\n")
 
     def request_store(self) -> None:
-        """The answer is a message of kind `store`, with its port."""
+        """Asks for a new store. The answer is a message of kind `store`, with its port."""
         self._outbox.put(NEW_STORE)
 
     def receive(self) -> list[Message]:
@@ -62,7 +62,7 @@ class Link:
         return messages
 
     def close(self) -> None:
-        """Deliver what has been sent, if that is possible, and end the helper."""
+        """Delivers what has been sent, if that is possible, and ends the helper."""
         self._outbox.put(CLOSE)
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(LINGER if self.opened else 0)

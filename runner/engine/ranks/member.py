@@ -86,7 +86,7 @@ class Member(World):
         self.link.send({"kind": kind, "rank": self.rank, **fields})
 
     def tick(self) -> None:
-        """Read messages and show signs of life. The run calls this as it waits, so a stuck rank falls silent."""
+        """Reads messages and sends heartbeats. The run calls this as it waits, so a stuck rank falls silent."""
         with self._lock:
             now = time.monotonic()
             for message in self.link.receive():
@@ -107,7 +107,7 @@ class Member(World):
         return self._stopped_at is not None and time.monotonic() - self._stopped_at > seconds
 
     def leader_lost(self) -> str:
-        """Why rank 0 is beyond reach, if it is."""
+        """Returns why rank 0 is beyond reach, if it is."""
         if self._leader_died:
             return "rank 0 died"
         since = self._leader_heard or self.link.opened

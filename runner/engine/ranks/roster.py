@@ -79,7 +79,7 @@ class Roster:
             self.lose(peer, "died", "died")
 
     def check_silence(self, now: float, listening_since: float) -> None:
-        """Ranks that have not started are waited for as long as others keep arriving."""
+        """Gives up on silent ranks. Those that have not started are waited for while others keep arriving."""
         for peer in self.pending():
             if peer.rank and now - (peer.heard or max(listening_since, self._last_arrival)) > self._patience:
                 self.give_up_on(peer, f"for {self._patience:g} s")
@@ -107,7 +107,7 @@ class Roster:
         return [peer for peer in self.peers if not peer.out]
 
     def decide_meeting(self) -> dict[str, Any] | None:
-        """The answer for the ranks at the earliest group's case, once it is known whether all can take part."""
+        """Returns the answer for the ranks at the earliest group's case, once it is known whether all can take part."""
         requests = {peer.rank: peer.waiting for peer in self.peers if peer.waiting}
         if not requests:
             return None
@@ -128,7 +128,7 @@ class Roster:
         return answer
 
     def results(self, stopped: ExitCode | None, facts: dict[str, Any]) -> Results:
-        """One report. `stopped` is rank 0's own signal, and `facts` are what every rank's host has in common."""
+        """Merges all ranks' results. `stopped` is rank 0's own signal, and `facts` are common to every host."""
         lost = [peer.rank for peer in self.peers if peer.loss]
         parts = [self._part(peer, lost, facts) for peer in self.peers]
         if all(peer.summary.stopped is ExitCode.BAD_INPUT for peer in self.peers if peer.summary):

@@ -58,7 +58,7 @@ def _lead(leader: Leader, request: Request, work: Work, destinations: Destinatio
 
 
 def _follow(member: Member, request: Request, work: Work, destinations: Destinations) -> Results:
-    """Its own results, with the exit code of the whole run."""
+    """Runs as a rank other than 0. Returns its own results, with the exit code of the whole run."""
 
     def over() -> object:
         return member.verdict is not None or member.leader_lost() or member.stopped_for(GRACE + 10)
@@ -117,7 +117,7 @@ class _CaseSender(Forwarder):
 
 
 def _folder(destinations: Destinations) -> Path | None:
-    """Beside the JUnit report or, without one, beside another. A caller who wants no files gets none."""
+    """Returns the folder for each rank's own results: beside the JUnit report or another, or None without any."""
     if not destinations.outputs:
         return None
     first = sorted(destinations.outputs.items(), key=lambda item: item[0] != "junit")
@@ -133,7 +133,7 @@ def _save(folder: Path | None, rank: int, results: Results) -> None:
 
 
 def _discard_earlier(folder: Path | None, heard: set[int]) -> None:
-    """On a shared disk, the file of a rank that took no part is an earlier launch's."""
+    """Removes the files of ranks that took no part. On a shared disk, those are an earlier launch's."""
     with suppress(OSError):
         for path in list(folder.iterdir()) if folder else ():
             if (match := re.fullmatch(r"rank(\d+)\.json", path.name)) and int(match[1]) not in heard:

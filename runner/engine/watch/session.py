@@ -77,7 +77,7 @@ class Session:
         self.findings.troubles |= self._reproducers.troubles
 
     def facts(self, rank: int | None = None) -> dict[str, Any]:
-        """The machine's facts, with the job's versions of Python and packages in the place of ours.
+        """Returns the machine's facts, with the job's versions of Python and packages in the place of ours.
 
         A launcher may have another Python than the processes that it starts, so the last process to import torch
         counts: of those that ran ops for this rank, if any did. There are no versions until one has imported it.

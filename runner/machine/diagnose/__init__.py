@@ -32,7 +32,7 @@ def diagnose(symptoms: Symptoms, passes_with: Trial | None) -> tuple[Diagnosis, 
 
 
 def diagnose_op(message: str, family: str, machine: dict[str, Any]) -> tuple[Diagnosis, ...]:
-    """For a wrong op that has its blame. The suspect settings have been tried by then, so none is only guessed at."""
+    """Diagnoses a wrong op that has its blame. Its suspect settings have been tried, so none is guessed at."""
     result = CaseResult("", "", "workload", Outcome.FAILED, message=message)
     symptoms = Symptoms(result, machine, {}, {"families": [family], "available": []}, "")
     return tuple(found for found in diagnose(symptoms, lambda _: False) if not found.cause.startswith("perhaps"))

@@ -33,7 +33,7 @@ class Facts:
         return str(value) if (value := FACTS[name](self)) else None
 
     def replacement(self, variable: str) -> str | None:
-        """The value of a suspected variable in a trial. None leaves it unset."""
+        """Returns the value of a suspected variable in a trial. None leaves it unset."""
         if variable.endswith("_VISIBLE_DEVICES"):
             return self.view.corrected  # never unset, which would uncover devices that someone hid
         if variable == "LD_LIBRARY_PATH":  # without the driver, no trial could pass
@@ -81,7 +81,7 @@ def _driver_cuda(facts: Facts) -> str | None:
 
 
 def _driver_behind(facts: Facts) -> bool:
-    """Within one major version, a driver runs newer builds too."""
+    """Returns whether torch needs a newer major version of CUDA than the driver has. Minor ones do not matter."""
     needs, has = (
         _group(r"cuda (\d+)", facts.machine.get("torch_build", "")),
         _group(r"(\d+)", _driver_cuda(facts) or ""),

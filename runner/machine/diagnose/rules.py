@@ -24,7 +24,7 @@ class Rule:
     trouble: str = ""  # a `Trouble` that says nothing against the machine, where the rule shows that it is not at fault
 
     def suspect(self, facts: Facts) -> str | None:
-        """The variable to try the case without."""
+        """Returns the variable to try the case without."""
         return next((name for name, wanted in self.suspects.items() if _matches(wanted, facts.get(name))), None)
 
     def apply(self, facts: Facts) -> Diagnosis | None:

@@ -19,7 +19,7 @@ MEMORY_SHARE = 0.95  # what one model of device reports varies with its driver a
 
 
 def pinned_suite(values: dict[str, Any]) -> str:
-    """A suite that passes where `detect` reported these values, and on machines like that one."""
+    """Returns a suite that passes where `detect` reported these values, and on machines like that one."""
     memory = values["memory"] and math.floor(values["memory"] * MEMORY_SHARE / 2**30)
     return _render(
         "machine",
@@ -33,7 +33,7 @@ def pinned_suite(values: dict[str, Any]) -> str:
 
 
 def model_suite(reference: str, folder: Path) -> str:
-    """A suite for one model, to be saved in `folder`. Nothing is imported or fetched. Raises ValueError."""
+    """Returns a suite for one model, to be saved in `folder`. Nothing is imported or fetched. Raises ValueError."""
     reference, path = reference.strip(), None
     if reference in builtin_models():
         source, name = "builtin", reference
@@ -68,7 +68,7 @@ def model_suite(reference: str, folder: Path) -> str:
 
 
 def _relative(path: str | Path, folder: Path) -> str:
-    """A suite's paths start from its own folder."""
+    """Returns the path as a suite in `folder` must write it, since a suite's paths start from its own folder."""
     if Path(path).is_absolute():
         return str(path)
     relative = Path(os.path.relpath(Path(path).resolve(), folder.resolve())).as_posix()

@@ -18,7 +18,7 @@ def _vendors() -> list[type[Backend]]:
 
 
 def _vendor(name: str, load: Callable[[], object]) -> type[Backend]:
-    """A backend that does not load stays in the table, broken, so that `auto` cannot pass over its device."""
+    """Loads a vendor's backend. One that fails stays in the table, so that `auto` cannot pass over its device."""
     try:
         kind = load()
         if not (isinstance(kind, type) and issubclass(kind, Backend) and getattr(kind, "family", None) == name):
@@ -38,7 +38,7 @@ def _vendor(name: str, load: Callable[[], object]) -> type[Backend]:
 
 
 def _table() -> dict[str, type[Backend]]:
-    """A family's own file takes the place of the generic backend, and a vendor's package that of either."""
+    """Returns the backends by family. A family's own file replaces the generic one, and a vendor's either."""
     built_in = [import_module(f"{__name__}.{family}").BACKEND for family in built_in_families()]
     by_family = {kind.family: kind for kind in (*out_of_tree(), *built_in, *_vendors())}
     return dict(sorted(by_family.items(), key=lambda item: -item[1].priority))
@@ -48,7 +48,7 @@ BACKENDS = _table()  # the best first
 
 
 def available() -> list[str]:
-    """The families that torch offers here. Whether one works is known only once it has been opened."""
+    """Returns the families that torch offers here. Whether one works is known only once it has been opened."""
     names: list[str] = []
     for kind in BACKENDS.values():
         with suppress(Exception):  # it is not available; `best` raises the error for a target that could mean it
@@ -57,12 +57,12 @@ def available() -> list[str]:
 
 
 def best(family: str = "auto") -> type[Backend] | None:
-    """The backend that a target's name stands for here."""
+    """Returns the backend that a target's name stands for here."""
     return next((kind for kind in BACKENDS.values() if family in ("auto", *kind.families) and kind.offered()), None)
 
 
 def open_backend(target: str, report: Callable[..., None] = lambda **facts: None) -> Backend:
-    """Open a target and prove that it runs a kernel. Each fact is reported before a step that could hang."""
+    """Opens a target and proves that it runs a kernel. Each fact is reported before a step that could hang."""
     family, _, index = target.partition(":")
     report(available=available())
     kind = best(family)

@@ -66,14 +66,14 @@ class OutOfTree(Backend):
 
 
 def out_of_tree() -> list[type[Backend]]:
-    """A backend for each well-known type, and for whichever type this torch has been given."""
+    """Returns a backend for each well-known type, and for whichever type this torch has been given."""
     known = tables()["out_of_tree"]
     names = dict.fromkeys([*registered_types(), *known])
     return [type(name.title(), (OutOfTree,), {"family": name, "known": known.get(name, {})}) for name in names]
 
 
 def registered_types() -> list[str]:
-    """The out-of-tree slot's type, and torch's accelerator: Gaudi and MTIA have slots of their own."""
+    """Returns the out-of-tree slot's type, and torch's accelerator: Gaudi and MTIA have slots of their own."""
     slot = compat.out_of_tree_name()
     names = dict.fromkeys([slot if hasattr(torch, slot) else None, accelerator_type()])
     return [name for name in names if name and name not in IN_TREE]

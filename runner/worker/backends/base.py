@@ -33,10 +33,10 @@ class Graph(Protocol):
     mechanism: str
 
     def replay(self) -> dict[str, Tensor]:
-        """Run what was captured, on whatever its input tensors hold now."""
+        """Runs what was captured, on whatever its input tensors hold now."""
 
     def eager(self) -> dict[str, Tensor]:
-        """Run the work itself."""
+        """Runs the work itself."""
 
 
 @dataclass(frozen=True)
@@ -70,16 +70,16 @@ class Backend(Family):
         return str(self.device)
 
     def select(self) -> None:
-        """Make this the current device, which is the one that code gets when it names no index."""
+        """Makes this the current device, which is the one that code gets when it names no index."""
         if self.numbered:
             self._ask("set_device", self.device.index)
 
     def devices(self) -> list[torch.device]:
-        """Every device of the family that this process can use."""
+        """Returns every device of the family that this process can use."""
         return [torch.device(self.name_of(index)) for index in range(self.indexable())]
 
     def describe(self, device: torch.device) -> dict[str, Any]:
-        """A device's `name` and, where it has them, `memory`, `capability`, `driver` and `architecture`."""
+        """Returns a device's `name` and, where it has them, `memory`, `capability`, `driver` and `architecture`."""
         card = self._query("get_device_properties", device.index)
         name = getattr(card, "name", None) or self._query("get_device_name", device.index)
         return {"name": str(name or f"unknown {device.type}"), "memory": getattr(card, "total_memory", None) or None}
@@ -92,7 +92,7 @@ class Backend(Family):
         }
 
     def synchronize(self) -> None:
-        """Wait until all the work asked for so far is done."""
+        """Waits until all the work asked for so far is done."""
         if synchronize := self._function("synchronize"):
             self.select()  # the current device is each thread's own, and not every module takes an index here
             try:
@@ -108,7 +108,7 @@ class Backend(Family):
         self._ask("manual_seed" if self._function("manual_seed") else "manual_seed_all", seed)
 
     def place(self, module: nn.Module) -> nn.Module:
-        """On XLA and many out-of-tree devices the move unties shared weights; this ties them again."""
+        """Moves a module to the device, and ties its shared weights again: XLA and many other devices untie them."""
         first: dict[int, str] = {}
         ties = {name: first.setdefault(id(p), name) for name, p in module.named_parameters(remove_duplicate=False)}
         module = module.to(self.device)
@@ -134,7 +134,7 @@ class Backend(Family):
             raise Skip(f"not applicable: {self.device} {known}", applicable=False)
 
     def half(self) -> str:
-        """The low precision that one would train in here."""
+        """Returns the low precision that one would train in here."""
         if self.native("bf16") is False:
             return "fp16"
         return "fp16" if self.why_no_autocast(torch.bfloat16) and not self.why_no_autocast(torch.float16) else "bf16"
@@ -155,16 +155,16 @@ class Backend(Family):
         return None
 
     def arithmetic(self) -> Arithmetic:
-        """How it falls short of IEEE arithmetic when it is healthy."""
+        """Returns how it falls short of IEEE arithmetic when it is healthy."""
         return Arithmetic()
 
     def compiler(self) -> str:
-        """Its torch.compile backend."""
+        """Returns the name of the device's torch.compile backend."""
         return "inductor"
 
     @contextmanager
     def float32(self, fast: bool = False) -> Iterator[None]:
-        """Multiply float32 in IEEE precision or, if `fast`, in TF32, whatever the defaults are."""
+        """Multiplies float32 in IEEE precision or, if `fast`, in TF32, whatever the defaults are."""
         with preserved_flags():
             if hasattr(torch.backends, "fp32_precision"):
                 torch.backends.fp32_precision = "none"
@@ -179,7 +179,7 @@ class Backend(Family):
         yield
 
     def autocast_dtypes(self, module: nn.Module, dtype: torch.dtype) -> set[torch.dtype]:
-        """What a healthy device may compute this module in, when autocast is asked for `dtype`."""
+        """Returns what a healthy device may compute this module in, when autocast is asked for `dtype`."""
         return {dtype}
 
     def attention_kernels(self) -> "dict[str, SDPBackend | None]":
@@ -188,7 +188,7 @@ class Backend(Family):
 
     @contextmanager
     def host_fallbacks(self, watch: bool = False) -> Iterator[set[str]]:
-        """Once it has ended: the ops that the host's processor ran within it, other than within an inner one.
+        """Yields a set that, on exit, holds the ops that fell back to the CPU, except within a nested context.
 
         Some vendors warn once whatever torch asks. With `watch`, the ops that fell back before are looked for too.
         """
@@ -216,30 +216,30 @@ class Backend(Family):
         return Memory(limit, free, self._query("memory_allocated"), self._query("max_memory_allocated"))
 
     def confine(self, allowance: int) -> None:
-        """Have the tests size themselves to so many bytes and, where the allocator can, have it refuse more."""
+        """Has the tests size themselves to so many bytes and, where the allocator can, have it refuse more."""
         self.allowance = allowance
         with suppress(Skip):
             self._query("set_per_process_memory_fraction", min(1.0, allowance / self.memory().limit))
 
     def reset_peak(self) -> None:
-        """Start a new measurement of `Memory.peak`."""
+        """Starts a new measurement of `Memory.peak`."""
         self._query("reset_peak_memory_stats")
 
     def release_memory(self) -> None:
-        """Give cached blocks back to the device."""
+        """Gives cached blocks back to the device."""
         self._query("empty_cache")
 
     @contextmanager
     def for_capture(self) -> Iterator[None]:
-        """The surroundings in which work is warmed up, captured and replayed."""
+        """Sets up the surroundings in which work is warmed up, captured and replayed."""
         yield
 
     def capture(self, work: Work) -> Graph:
-        """Record warmed-up work once, for replay."""
+        """Records warmed-up work once, for replay."""
         return OpTrace(work)
 
     def probe(self) -> None:
-        """Run a few kernels with exact answers, and judge them in Python: the device's own `sum` may be wrong too."""
+        """Runs a few kernels with exact answers, and judges them in Python: the device's `sum` may be wrong too."""
         rows = [[float((3 * i + j) % 5 - 2) for j in range(4)] for i in range(4)]
         expected = [[sum(row[k] * rows[k][j] for k in range(4)) + 1 for j in range(4)] for row in rows]
         matrix = torch.tensor(rows, dtype=torch.float32, device="cpu").to(self.device)
@@ -251,13 +251,13 @@ class Backend(Family):
                 raise Failure(f"random numbers drawn on {self.name} are all the same")
 
     def first_probe(self) -> None:
-        """A vendor that warns of a fallback only once may do so now, before any case is listening."""
+        """Probes, and notes the fallbacks: a vendor that warns only once may do so before any case listens."""
         with self.host_fallbacks() as found:
             self.probe()
         self._always_on_host = frozenset(found & BASIC_OPS)
 
     def _query(self, name: str, *arguments: Any) -> Any:
-        """As `_ask`, for what a device can work without. An error means "unknown", unless the device is broken."""
+        """Calls an optional function of the device. An error gives None, unless a probe shows the device broken."""
         try:
             return self._ask(name, *arguments)
         except Exception:

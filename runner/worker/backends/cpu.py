@@ -75,7 +75,7 @@ class Cpu(Backend):
 @cache
 @trusted()
 def _refuses_recurrent(dtype: torch.dtype) -> bool:
-    """oneDNN refuses a recurrent layer in half precision on processors that lack the instructions."""
+    """Returns whether oneDNN refuses a recurrent layer in the dtype, as on a CPU without the instructions."""
     if dtype.itemsize >= 4:
         return False
     try:

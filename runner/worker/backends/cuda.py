@@ -57,7 +57,7 @@ class Cuda(Backend):
         return torch.cuda.get_device_capability(self.device) >= first
 
     def autocast_dtypes(self, module: nn.Module, dtype: torch.dtype) -> set[torch.dtype]:
-        """Autocast hands a recurrent layer to cuDNN in fp16, whichever dtype it was asked for."""
+        """Adds fp16 for a recurrent layer, which autocast hands to cuDNN in fp16 whatever it was asked for."""
         recurrent = any(isinstance(part, nn.RNNBase) for part in module.modules())
         return {dtype, torch.float16} if recurrent else {dtype}
 
@@ -78,7 +78,7 @@ class Cuda(Backend):
 
     @contextmanager
     def for_capture(self) -> Iterator[None]:
-        """Autograd remembers the stream that warmed it up, and a capture must not touch the default one."""
+        """Uses a side stream. Autograd remembers the stream of the warm-up, and a capture must avoid the default."""
         gc.collect()  # an earlier graph that is freed during a capture breaks it
         self.synchronize()
         with torch.cuda.stream(self._capture_stream):

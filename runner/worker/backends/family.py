@@ -25,7 +25,7 @@ ACCELERATOR_NAMES = {
 
 
 def accelerator_type() -> str | None:
-    """The device type behind `torch.accelerator`, which came with torch 2.6."""
+    """Returns the device type behind `torch.accelerator`, which came with torch 2.6."""
     try:
         device = torch.accelerator.current_accelerator()
     except (AttributeError, RuntimeError):  # torch 2.6 raises where there is none
@@ -56,7 +56,7 @@ class Family:
 
     @classmethod
     def offered(cls) -> bool:
-        """Whether torch offers this family here. It must not take hold of a device."""
+        """Returns whether torch offers this family here. It must not take hold of a device."""
         return bool(cls._ask("is_available"))
 
     @classmethod
@@ -65,13 +65,13 @@ class Family:
 
     @classmethod
     def indexable(cls) -> int:
-        """How many devices a target such as `cuda:*` stands for."""
+        """Returns how many devices a target such as `cuda:*` stands for."""
         count = cls._ask("device_count") if cls.numbered else None
         return 1 if count is None else int(count)
 
     @classmethod
     def count(cls) -> int:
-        """As `indexable`, but without taking hold of a device."""
+        """Returns what `indexable` does, but without taking hold of a device."""
         return cls.indexable()
 
     @classmethod
@@ -80,7 +80,7 @@ class Family:
 
     @classmethod
     def distributed_backend(cls) -> str:
-        """The name to give `init_process_group`."""
+        """Returns the name to give `init_process_group`."""
         dist = torch.distributed
         if not dist.is_available():
             raise Skip(f"torch {torch.__version__} is built without torch.distributed, so the links are not verified")
@@ -94,7 +94,7 @@ class Family:
 
     @classmethod
     def _function(cls, name: str) -> Callable[..., Any] | None:
-        """The module's function of that name or, where the module has none, `torch.accelerator`'s."""
+        """Returns the module's function of that name or, where the module has none, `torch.accelerator`'s."""
         if name not in cls.not_in_module and (own := getattr(cls.module(), name, None)):
             return own
         if name in ACCELERATOR_NAMES and cls.device_type == accelerator_type():
@@ -103,7 +103,7 @@ class Family:
 
     @classmethod
     def _ask(cls, name: str, *arguments: Any) -> Any:
-        """What that function returns. None if there is none, or if it turns out not to be implemented."""
+        """Calls the module's function of that name. Returns None if there is none, or if it is not implemented."""
         try:
             return function(*arguments) if (function := cls._function(name)) else None
         except RuntimeError as error:

@@ -50,5 +50,5 @@ class OpTrace:
 
 
 def _aliases(tree: Any) -> Any:
-    """The same memory, under shapes that no later op can change."""
+    """Returns the same memory, under shapes that no later op can change."""
     return tree_map_only(Tensor, Tensor.detach, tree)

@@ -33,7 +33,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def is_refusal(error: Exception, native: bool) -> bool:
-    """`native` says that the hardware has the dtype. Only the first line counts, as a stack or advice may follow."""
+    """Returns whether an error's first line says that the device lacks the op. `native`: it has the dtype."""
     text = str(error).strip().partition("\n")[0]
     if not isinstance(error, (RuntimeError, TypeError, ValueError)):  # MPS and XLA raise the last two
         return False

@@ -97,7 +97,7 @@ class TorchTpu(_Chip, OutOfTree):
     @classmethod
     @cache  # as it was before this process narrowed it
     def _given(cls) -> list[str]:
-        """The devices to choose from. None on a host with one, or under a launcher, where torch-tpu chooses."""
+        """Returns the devices to choose from. None on a host with one, or under a launcher, where torch-tpu chooses."""
         # Not from the PCI bus, which shows a container all the chips of its host.
         if not tpu_chips() or "WORLD_SIZE" in os.environ or (count := super().indexable()) < 2:
             return []

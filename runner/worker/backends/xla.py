@@ -21,7 +21,7 @@ from runner.worker.pytorch.modes import Calls
 
 
 def import_xla() -> Any:
-    """torch_xla, with its runtime untouched. Without TPU chips it is kept from asking a cloud's metadata server."""
+    """Imports torch_xla without starting it. Without TPU chips it is kept from asking a cloud's metadata server."""
     if not tpu_chips():
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     import torch_xla
@@ -100,7 +100,7 @@ class Xla(Backend):
 
     @contextmanager
     def float32(self, fast: bool = False) -> Iterator[None]:
-        """Never the fast mode: XLA caches a compiled graph without regard to its precision."""
+        """Always multiplies in full precision, as XLA caches a compiled graph without regard to its precision."""
         previous = compat.xla_matmul_precision() or self._precision
         self._multiply_in("highest")
         try:
@@ -132,7 +132,7 @@ class Xla(Backend):
             found |= self._new_fallbacks()
 
     def _new_fallbacks(self) -> set[str]:
-        """torch-xla counts each under its ATen name. Reading one value back is counted too, and is none."""
+        """Returns the ops whose `aten::` counters have grown. Reading one value back is counted, but is none."""
         metrics = self.xla.debug.metrics
         names = {name for name in metrics.counter_names() if name.startswith("aten::")} - {"aten::_local_scalar_dense"}
         before, self._claimed = self._claimed, Counter({name: metrics.counter_value(name) for name in names})
@@ -143,7 +143,7 @@ class Xla(Backend):
 
 
 def _spell_out_batch_norm(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """torch-xla has no backward for a batch norm in eval mode, so that one is written as elementwise ops."""
+    """Runs a batch norm in eval mode as elementwise ops, because torch-xla has no backward for it."""
     if function is not functional.batch_norm or kwargs["training"] or not torch.is_grad_enabled():
         return function(*args, **kwargs)
     features, mean, variance = args

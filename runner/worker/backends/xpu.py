@@ -22,7 +22,7 @@ class Xpu(Backend):
         return dtype != "tf32"
 
     def memory(self) -> Memory:
-        """Not from `mem_get_info`, which raises on the cards whose driver cannot tell what is free."""
+        """Avoids `mem_get_info`, which raises on the cards whose driver cannot tell what is free."""
         limit = torch.xpu.get_device_properties(self.device).total_memory
         free = limit - torch.xpu.memory_reserved()
         return Memory(limit, free, torch.xpu.memory_allocated(), torch.xpu.max_memory_allocated())

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from runner.core.documents.problems import quote
-from runner.core.process.capture import KEPT, Capture
+from runner.core.process.capture import KEPT_BYTES, Capture
 from runner.core.results import CaseResult, Diagnosis, Outcome
 from runner.core.secrets.redaction import Redactor
 from runner.worker.main import MAX_TEXT, _shortened
@@ -165,8 +165,8 @@ def test_no_part_of_a_secret_survives_any_quoting_or_cut(seed, tmp_path):
     inside = chance.randint(1, len(quoted) - 1)
     cuts = [
         lambda: chance.choice(quotings[:4])(quoted),
-        lambda: captured("x" * (KEPT - inside) + quoted + "x" * 3 * KEPT, tmp_path),
-        lambda: captured("x" * 3 * KEPT + quoted + "x" * (KEPT - inside), tmp_path),
+        lambda: captured("x" * (KEPT_BYTES - inside) + quoted + "x" * 3 * KEPT_BYTES, tmp_path),
+        lambda: captured("x" * 3 * KEPT_BYTES + quoted + "x" * (KEPT_BYTES - inside), tmp_path),
         lambda: _shortened("x" * (MAX_TEXT // 2 - inside) + quoted + "x" * MAX_TEXT),
         lambda: _shortened("x" * MAX_TEXT + quoted + "x" * (MAX_TEXT // 2 - inside)),
         lambda: quote("x" * max(0, 77 - inside) + secret + "x" * 80),
