@@ -51,7 +51,7 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
-def has_kernel(op: OpOverload) -> bool:
+def has_kernel(op: Any) -> bool:
     """Returns whether the dispatcher knows the op. Some overloads exist for TorchScript alone."""
     return bool(torch._C._dispatch_has_kernel(op.name()))
 
