@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from runner.core.process.cgroups import read_or_empty
+
 ROOT = Path("/")
 
 
@@ -28,10 +30,7 @@ def glob(pattern: str) -> list[Path]:
 
 
 def read(path: str | Path) -> str:
-    try:
-        return (ROOT / path).read_text(errors="replace").strip()
-    except OSError:
-        return ""
+    return read_or_empty(ROOT / path)
 
 
 def link(path: Path) -> str:
@@ -51,7 +50,7 @@ def pci_silent(device: PciDevice) -> bool:
 
 
 def pci_devices(vendor: str) -> list[PciDevice]:
-    """The kernel answers from its own records, so a hung driver cannot block this."""
+    """Returns a vendor's devices on the bus. The kernel answers by itself, so a hung driver cannot block this."""
     return [
         PciDevice(
             address=path.name,

@@ -6,9 +6,9 @@ import subprocess
 import sys
 from contextlib import suppress
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
+from runner.core.process.command import python_command
 from runner.machine import files
 from runner.machine.device import Device
 
@@ -19,7 +19,7 @@ PATIENCE = 20.0  # seconds; without persistence mode, waking eight GPUs takes ma
 
 
 def nvidia() -> tuple[dict[str, Any], list[Device]]:
-    """The driver's facts (`driver`, `cuda`, `error`, `lost`), and the cards."""
+    """Returns the driver's facts (`driver`, `cuda`, `error`, `lost`), and the cards."""
     on_bus = _on_the_bus()
     answer = _ask_nvml("survey")
     if answer.pop("lost", False) or off_the_bus():
@@ -37,22 +37,28 @@ def nvidia() -> tuple[dict[str, Any], list[Device]]:
         cards.append(Device("cuda", f"NVIDIA GPU {device.id} at {device.address}", withheld=withheld))
     if on_bus and all(device.driver in ("", "nouveau") for device in on_bus):
         answer.setdefault("error", "Driver Not Loaded")
-    return answer, cards or [Device("cuda", "NVIDIA GPU")] * ("error" in answer or given)
+    if not cards and ("error" in answer or given):
+        cards.append(Device("cuda", "NVIDIA GPU"))
+    return answer, cards
 
 
 def condition() -> dict[str, Any]:
-    """The `cards` with their errors and processes as they are now, or NVML's `error`."""
+    """Returns the `cards` with their errors and processes as they are now, or NVML's `error`."""
     return _ask_nvml("condition")
 
 
 def users() -> dict[str, str]:
     """Who computes on each card that is in use, by its UUID. A container sees the host's process numbers, or none."""
-    busy = ((card["uuid"], card["processes"]) for card in condition().get("cards", ()) if card.get("processes"))
-    return {uuid: f"in use by process {pids[0]}" + f" and {len(pids) - 1} more" * bool(pids[1:]) for uuid, pids in busy}
+    found = {}
+    for card in condition().get("cards", ()):
+        if pids := card.get("processes"):
+            more = f" and {len(pids) - 1} more" if len(pids) > 1 else ""
+            found[card["uuid"]] = f"in use by process {pids[0]}{more}"
+    return found
 
 
 def off_the_bus() -> list[str]:
-    """The addresses of the driver's cards that the kernel once found, and that no longer answer."""
+    """Returns the addresses of the driver's cards that the kernel once found, and that no longer answer."""
     return [device.address for device in _on_the_bus() if device.driver == "nvidia" and files.pci_silent(device)]
 
 
@@ -61,7 +67,7 @@ def _on_the_bus() -> list[files.PciDevice]:
 
 
 def _might_answer() -> bool:
-    """Asking costs a process, which a Linux machine with no trace of a driver is spared."""
+    """Returns False on a Linux machine with no trace of a driver, which saves starting a process to ask NVML."""
     if sys.platform != "linux":
         return sys.platform != "darwin"
     return any(map(files.exists, DRIVER_FILES)) or any(map(os.environ.get, SEARCH_PATHS)) or bool(_on_the_bus())
@@ -70,8 +76,7 @@ def _might_answer() -> bool:
 def _ask_nvml(question: str) -> dict[str, Any]:
     if not (_might_answer() and find_spec("pynvml")):
         return {}
-    program = Path(__file__).with_name("nvml.py")
-    command = [sys.executable, "-S", str(program), str(PATIENCE + 5), question, *map(str, filter(None, sys.path))]
+    command = python_command("from runner.machine.nvml import main; main()", PATIENCE + 5, question, flags=["-S"])
     try:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
         output = child.communicate(timeout=PATIENCE)[0]

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from runner.core.units import counted
+
 # NVML's errors for what a card or a driver does not record: unsupported, no such call, no such version of it.
 NOT_KEPT = (3, 13, 25)
 RECOVERY_ACTION = 230  # a field that drivers have from 570
@@ -16,7 +18,7 @@ RECOVERIES = {1: "a reset", 2: "a reboot", 3: "its peer traffic stopped", 4: "a 
 
 def survey(nvml: Any) -> dict[str, Any]:
     def optional(query: Callable[..., Any], *arguments: Any) -> Any:
-        """Many queries are refused on one card or another, or inside a container."""
+        """Returns a query's answer, or None: many are refused on one card or another, or inside a container."""
         try:
             answer = query(*arguments)
         except (nvml.NVMLError, UnicodeError):  # under WSL, some drivers give a name that is no text
@@ -65,7 +67,7 @@ def survey(nvml: Any) -> dict[str, Any]:
 
 
 def condition(nvml: Any) -> dict[str, Any]:
-    """What changes by the minute: each card's `fatal` errors, lesser `doubts`, and `processes`."""
+    """Returns what changes by the minute: each card's `fatal` errors, lesser `doubts`, and `processes`."""
     try:
         nvml.nvmlInit()
         count = nvml.nvmlDeviceGetCount()
@@ -87,7 +89,7 @@ def condition(nvml: Any) -> dict[str, Any]:
 
 
 def _is_lost(nvml: Any, error: Any) -> bool:
-    """Of an error that one card gives while NVML itself works. Many drivers call a lost card's error unknown."""
+    """Returns whether a card's error, while NVML works, means that it is lost. Many drivers call that unknown."""
     return error.value in (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED, nvml.NVML_ERROR_UNKNOWN)
 
 
@@ -116,7 +118,7 @@ def _examine(nvml: Any, card: Any, found: dict[str, Any]) -> None:
     errors = {
         "failed to remap a memory row": remap_failed,
         "has too many SRAM errors": sram and sram.bThresholdExceeded,
-        f"has {uncorrected} uncorrected ECC error{'s' * (uncorrected != 1)}": uncorrected,
+        f"has {counted(uncorrected, 'uncorrected ECC error')}": uncorrected,
         "needs a reset to remap a memory row": remap_pending,
         "needs a reset to retire a memory page": ask("nvmlDeviceGetRetiredPagesPendingStatus"),
         f"needs {RECOVERIES.get(action)}": action in RECOVERIES,
@@ -130,11 +132,6 @@ def main() -> None:
     # Neither needs Python to be running, so both end a process that is stuck in the library.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.dump_traceback_later(float(sys.argv[1]), exit=True)
-    sys.path[:] = sys.argv[3:]
     import pynvml
 
     print(json.dumps({"survey": survey, "condition": condition}[sys.argv[2]](pynvml)), flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -25,7 +25,7 @@ class DeviceGap:
 
 
 def reconcile(machine: dict[str, Any], seen: Mapping[str, int], env: Mapping[str, str]) -> list[DeviceGap]:
-    """`seen` is how many devices torch offers, by family."""
+    """Returns the gaps between the inventory and `seen`, which is how many devices torch offers by family."""
     return [
         DeviceGap(family, gap, text)
         for family in dict.fromkeys(device.family for device in devices_of(machine))
@@ -41,7 +41,8 @@ def weigh(findings: list[DeviceGap], whole_machine: bool, family: str) -> tuple[
     for finding in findings:
         own, idle = finding.family == family, family in ("cpu", "xla")
         if not whole_machine:
-            warnings += [finding] * (own and finding.gap in (Gap.BROKEN, Gap.FAULTY))
+            if own and finding.gap in (Gap.BROKEN, Gap.FAULTY):
+                warnings.append(finding)
         elif finding.gap is Gap.BROKEN and (own or idle):  # beside another vendor's GPU it warns: a build serves one
             failures.append(finding)
         elif finding.gap is not Gap.INTEGRATED or idle:

@@ -12,7 +12,8 @@ from runner.report.text import figure, named, quantity, some
 
 RATE_MOVED = 0.10
 ERROR_MOVED = 2.0  # times, either way
-NEGLIGIBLE = 0.01  # of the limit: below this, an error's moves are rounding luck
+# An error below this share of its limit changes by rounding alone, so its changes are not reported.
+NEGLIGIBLE = 0.01
 KINDS = ("failing", "lost", "fixed", "fact", "error", "rate")  # in the order shown
 
 Item = TypeVar("Item")
@@ -43,7 +44,7 @@ def changes(old: Results, new: Results) -> tuple[Difference, ...]:
 
 
 def _case_changes(old: Results, new: Results) -> Iterator[Difference]:
-    """A change on many ranks is told once, with the figures of the largest."""
+    """Yields how the cases have changed. A change on many ranks is given once, with the figures of the largest."""
     old_places, places = Places(old), Places(new)
     before: _Counterparts[CaseResult] = _Counterparts()
     for case in old.cases:

@@ -7,9 +7,10 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from runner.core.documents.problems import Problem, Source, SuiteError, quote
+from runner.core.encoding import NotText, decode
 from runner.core.reasons.trouble import Trouble
 from runner.core.results import CaseResult, Host, Outcome, Results
-from runner.report.states import State, Verdict, verdict
+from runner.report.states import NodeStatus, State, verdict
 
 SILENT_HOST = "silent-host"  # the check of the error that stands in for a host's fresh results
 HOST_NAME = re.compile(r"\w[\w.-]*")
@@ -26,7 +27,7 @@ class Node:
     started: datetime | None = None  # its latest run
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> NodeStatus:
         return verdict(self.cases)
 
 
@@ -35,9 +36,8 @@ def nodes(results: Results) -> list[Node]:
     names = {host.place: host.name for host in results.hosts}
     for host in results.hosts:
         node = found.setdefault(host.name, Node(host.name))
-        node.started = max(
-            filter(None, [node.started, _time(host.started or results.started * (not host.run))]), default=None
-        )
+        started = host.started if host.started or host.run else results.started
+        node.started = max(filter(None, [node.started, _time(started)]), default=None)
     for case in results.cases:
         name = names.get(case.place, "")
         found.setdefault(name, Node(name)).cases.append(case)
@@ -57,14 +57,17 @@ def standings(results: Results) -> dict[str, list[tuple[str, str]]]:
 
 
 def read_hosts(path: str) -> list[str]:
-    """Names between spaces, commas or line ends; `#` starts a comment."""
-    with Path(path).open("rb") as file:
-        source = Source(path, file.read(MAX_HOSTS_BYTES).decode("utf-8-sig", "replace"))
+    """Reads a file of host names, between spaces, commas or line ends. `#` starts a comment."""
+    try:
+        with Path(path).open("rb") as file:
+            source = Source(path, decode(file.read(MAX_HOSTS_BYTES)))
+    except NotText as error:
+        raise SuiteError([Problem(Source(path), str(error))]) from None
     names = []
     for number, line in enumerate(source.lines):
         for word in re.finditer(r"[^\s,]+", line.partition("#")[0]):
             if not HOST_NAME.fullmatch(word[0]):
-                advice = "; expand a range with `scontrol show hostnames`" * ("[" in word[0])
+                advice = "; expand a range with `scontrol show hostnames`" if "[" in word[0] else ""
                 raise SuiteError(
                     [Problem(source, f"{quote(word[0])} is not a host's name{advice}", number, word.start())]
                 )
@@ -88,12 +91,12 @@ def with_silence(parts: list[Results], expected: list[str], max_age: float | Non
 
 
 def unreadable(path: str, why: str) -> Results:
-    """One host's damaged file must not cost the report on all the others."""
+    """Returns an error in place of one host's damaged file, which must not cost the report on all the others."""
     return Results((_silence("unreadable-results", why),), (Host(Path(path).name),))
 
 
 def _among(name: str, whole: set[str], short: set[str]) -> bool:
-    """A name without a domain stands for that name in any."""
+    """Returns whether a host is among those with results. A name without a domain stands for that name in any."""
     return name in short or name in whole or name.partition(".")[0] in whole
 
 
@@ -115,8 +118,9 @@ def _marked(part: Results, old: dict[str, str]) -> Results:
 
 
 def _without_silence(part: Results, keep_missing: bool, keep_old: bool) -> Results:
-    """What an earlier merge said of silent hosts is found anew."""
-    stale = ("missing-results",) * (not keep_missing) + ("old-results",) * (not keep_old)
+    """Removes the errors that an earlier merge added for silent hosts, so that they are found anew."""
+    kept = {"missing-results": keep_missing, "old-results": keep_old}
+    stale = tuple(name for name, keep in kept.items() if not keep)
     cases = tuple(case for case in part.cases if not (case.check == SILENT_HOST and case.name.startswith(stale)))
     if len(cases) == len(part.cases):
         return part

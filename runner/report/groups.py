@@ -59,7 +59,7 @@ def grouped(cases: Iterable[CaseResult], places: Places) -> list[Group]:
 
 
 def problems(results: Results, but: Iterable[CaseResult] = ()) -> list[Group]:
-    """What the reader must look at: failures and errors, then warnings and whatever `--strict` rejects.
+    """Returns what the reader must look at: failures and errors, then warnings and whatever `--strict` rejects.
 
     Cases with one cause are one problem, so that a single bad setting does not bury the rest.
     """
@@ -75,25 +75,25 @@ def problems(results: Results, but: Iterable[CaseResult] = ()) -> list[Group]:
 
 
 def _words(case: CaseResult) -> str:
-    """What a case says, without the figures that differ from device to device."""
+    """Returns what a case says, without the figures that differ from device to device."""
     if not (case.message or case.warnings or case.diagnoses):
         return ""
     return NUMBER.sub("0", "\n".join([case.message, *case.warnings, *(found.cause for found in case.diagnoses)]))
 
 
 def failing_hosts(results: Results) -> str:
-    """Where the failures are, in a run of several ranks or machines."""
+    """Returns where the failures are, in a run of several ranks or machines."""
     places = Places(results)
     return places.of(case for case in results.cases if case.outcome.bad)
 
 
 def standing(case: CaseResult) -> str:
-    """The outcome, with a pass that warns set apart."""
+    """Returns the outcome, with a pass that warns set apart."""
     return "warned" if case.warnings and case.outcome is Outcome.PASSED else case.outcome.value
 
 
 def where(hosts: Iterable[Host]) -> str:
-    """Such as `ranks 0-7 (node-a), rank 12 (node-b)`: short however many there are."""
+    """Names hosts briefly, however many there are, as in `ranks 0-7 (node-a), rank 12 (node-b)`."""
     runs: dict[str, dict[int | None, str]] = defaultdict(dict)
     for host in hosts:
         runs[host.run][host.rank] = host.name
@@ -107,12 +107,18 @@ def where(hosts: Iterable[Host]) -> str:
     return some(told)
 
 
+def number_ranges(numbers: Iterable[int]) -> list[str]:
+    """Returns each run of consecutive numbers as text, such as `0-2` and `5`."""
+    runs = groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return [f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans]
+
+
 def _in_run(run: str, names: dict[int | None, str]) -> str:
     ranks = sorted(rank for rank in names if rank is not None)
     machines = some(list(dict.fromkeys(filter(None, names.values()))), 2)
     if not ranks:
         return run or machines
-    spans = ([rank for _, rank in span] for _, span in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]))
-    numbers = [f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans]
+    numbers = number_ranges(ranks)
     listed = ", ".join(numbers[:8]) + (f", ... {len(ranks):,} in all" if numbers[8:] else "")
     return f"rank{'s' if ranks[1:] else ''} {listed}" + (f" ({machines})" if machines else "") + (run and f" @{run}")

@@ -87,7 +87,8 @@ def _of_case(case: CaseResult, host: str) -> Iterator[Sample]:
         yield "runner_case_duration_seconds", labels, case.seconds
     error, limit = number(case.values.get("error")), number(case.values.get("limit"))
     if limit is not None and "error" in case.values:  # an error of None stands for NaN, which no limit allows
-        yield "runner_case_error_ratio", labels, 0 if error == 0 else error / limit if error and limit else math.inf
+        ratio = error / limit if error and limit else math.inf
+        yield "runner_case_error_ratio", labels, 0 if error == 0 else ratio
     for key, rate in rates(case).items():
         if key == "tflops":
             yield "runner_case_flops_per_second", labels, rate * 1e12
@@ -96,7 +97,7 @@ def _of_case(case: CaseResult, host: str) -> Iterator[Sample]:
 
 
 def _label(text: str) -> str:
-    """A long one ends in a digest, so that two stay two."""
+    """Escapes a label's value. A long one is cut and ends in a digest, so that two stay distinct."""
     text = printable(text)
     if len(data := text.encode()) > MAX_LABEL:
         text = f"{data[: MAX_LABEL - 11].decode(errors='ignore')}...{hashlib.sha256(data).hexdigest()[:8]}"

@@ -8,6 +8,7 @@ from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
 from runner import __version__
+from runner.core.encoding import NotText, json_safe
 from runner.core.results import ExitCode, Outcome, Results
 from runner.core.secrets.redaction import Redactor
 from runner.core.stored.reading import Limits, OverLimit
@@ -37,7 +38,7 @@ class _Misfit(Exception):
 
 
 def render(results: Results, merged_from: Sequence[str] = ()) -> str:
-    """`merged_from` names the saved results from which `runner report` has made these."""
+    """Returns the results as JSON. `merged_from` names the files from which `runner report` has made them."""
     counts = results.counts
     document = {
         "format": FORMAT,
@@ -47,14 +48,11 @@ def render(results: Results, merged_from: Sequence[str] = ()) -> str:
         "summary": {outcome.value: counts[outcome] for outcome in Outcome},
         **_fields(results),
     }
-    try:
-        return json.dumps(document, default=_fields, allow_nan=False) + "\n"
-    except ValueError:  # JSON has no NaN or infinity, and a stray one must not cost the report
-        return json.dumps(json.loads(json.dumps(document, default=_fields), parse_constant=lambda _: None)) + "\n"
+    return json.dumps(document, default=_fields) + "\n"
 
 
 def merged_from(path: str) -> set[str]:
-    """Return what `render` was given as `merged_from` for this file. It is empty for any other file."""
+    """Returns what `render` was given as `merged_from` for this file. It is empty for any other file."""
     try:
         return set(LIMITS.parse(LIMITS.read(path))["merged_from"])
     except (OSError, ValueError, KeyError, TypeError):
@@ -62,7 +60,7 @@ def merged_from(path: str) -> set[str]:
 
 
 def parse(text: str) -> Results:
-    """The inverse of `render`. Keys that this version does not know are ignored."""
+    """Reads what `render` has written. Keys that this version does not know are ignored."""
     try:
         document = LIMITS.parse(text)
     except OverLimit as error:
@@ -83,18 +81,22 @@ def parse(text: str) -> Results:
 
 
 def load(path: str, redact: Redactor | None = None) -> Results:
-    """`redact` is for a file that an earlier release wrote, or a machine that did not know a secret for one."""
+    """Reads saved results. `redact` removes the secrets that the release or machine which wrote them missed."""
     try:
         text = LIMITS.read(path)
         return redact(parse(text)) if redact and redact.finds(text) else parse(text)
     except OSError as error:
         raise NotResults(f"cannot read {path}: {error.strerror}") from None
-    except (NotResults, OverLimit) as error:
+    except (NotResults, OverLimit, NotText) as error:
         raise NotResults(f"{path}: {error}") from None
 
 
 def _fields(record: Any) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in record.__match_args__}
+    """Returns a record's fields. Only a case's `values` and a host's `facts` can hold a NaN, which JSON cannot."""
+    found = {name: getattr(record, name) for name in record.__match_args__}
+    for name in found.keys() & {"values", "facts"}:
+        found[name] = json_safe(found[name])
+    return found
 
 
 def _reader(kind: Any) -> Reader:
@@ -134,7 +136,7 @@ def _record_reader(kind: Any) -> Reader:
 
 
 def _needs_no_reading(kind: Any) -> list[type]:
-    """The JSON types that a field takes as they are. That covers most of a file, so it is worth a short cut."""
+    """Returns the JSON types that a field takes as they are. That covers most of a file, so it is worth a short cut."""
     options = get_args(kind) if get_origin(kind) is UnionType else [dict if kind == dict[str, Any] else kind]
     return [option for option in options if option in (str, int, bool, dict, NoneType)]
 

@@ -1,15 +1,14 @@
 """Suite files to one plan."""
 
-import gc
 import hashlib
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from runner.accelerators.targets import read_target
 from runner.core.documents import limits
 from runner.core.documents.nodes import Node
 from runner.core.documents.problems import Problem, Problems, Source, SuiteError, quote, suggest
+from runner.core.process.collector import collector_paused
 from runner.core.secrets.redaction import Redactor
 from runner.suite.entries import Setting, read_entry, unused_models
 from runner.suite.files import Files, SuiteFile
@@ -23,10 +22,10 @@ AXES = ("model", "models", "dtype", "dtypes", "accelerator")
 
 
 def make_plan(request: Request, identified: bool = False, stopped: Callable[[], object] = bool) -> Plan:
-    """Read, validate, expand and select. Raises SuiteError with every problem found. `identified` sets `suite_id`."""
+    """Reads, validate, expand and select. Raises SuiteError with every problem found. `identified` sets `suite_id`."""
     redact = Redactor()
     redact.learn_words((*request.suites, *request.keywords, *request.tags, *request.targets))
-    with _no_collection():
+    with collector_paused():  # collecting would double the time that a large suite takes to read
         try:
             planner = _Planner(request, redact, Registry(stopped))
             cases, warnings = select(planner.cases(), request)
@@ -37,14 +36,14 @@ def make_plan(request: Request, identified: bool = False, stopped: Callable[[], 
 
 
 def _required(targets: list[str], cases: tuple[Case, ...]) -> tuple[str, ...]:
-    """`cpu` and `auto` are never missing, and `when: {available: ...}` makes a target optional."""
+    """Returns the targets that must exist: all but `cpu`, `auto` and those under `when: {available: ...}`."""
     spared = {case.target for case in cases if "available" in case.entry.when} | {"cpu", "auto", "auto:*"}
     spared |= set(map(each_of, spared))
     return tuple(target for target in targets if target not in spared)
 
 
 def _suite_id(roots: list[Node], cases: tuple[Case, ...]) -> str:
-    """Of the files before their variables are expanded, and without device numbers: those may differ by rank."""
+    """Hashes the suites and the selection. Variables and device numbers may differ by rank, and are left out."""
 
     def written(node: Node) -> object:
         if isinstance(node.value, dict):
@@ -53,18 +52,6 @@ def _suite_id(roots: list[Node], cases: tuple[Case, ...]) -> str:
 
     selected = [(case.entry.check.name, f"{case.target}".partition(":")[0], case.parts) for case in cases]
     return hashlib.sha256(ascii((list(map(written, roots)), selected)).encode()).hexdigest()[:12]
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """A large suite is a million small objects and no garbage: collecting would double the time to read it."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class _Planner:
@@ -110,14 +97,16 @@ class _Planner:
         return list(targets)
 
     def _count(self, suite: SuiteFile, inherited: int) -> int:
-        """How many cases the suite will have at least, without validating any."""
+        """Returns how many cases the suite will have at least, without validating any."""
         if (suite, inherited) not in self._counts:
             targets = len(self.targets or suite.top.get("targets", ())) or inherited
             total = sum(max(1, self._count(other, targets)) for _, other in suite.includes)
             for node in suite.entries:
                 fields = node.value if isinstance(node.value, dict) else {}
                 own = fields.get("targets", fields.get("target"))
-                width = 1 if "accelerator" in fields else len(own.items) if own else targets
+                width = len(own.items) if own else targets
+                if "accelerator" in fields:
+                    width = 1
                 total += max(1, width * math.prod(len(fields[key].items) for key in AXES if key in fields))
                 if total > limits.MAX_CASES:
                     raise self.problems.refuse(node.problem(limits.TOO_MANY_CASES))

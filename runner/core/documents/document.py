@@ -4,7 +4,6 @@ The tree is built from the parser's events. PyYAML's own constructor would lose 
 duplicate key win, and expand aliases or recurse before any limit could be checked.
 """
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,10 @@ from typing import Any
 import yaml
 
 from runner.core.documents import limits
+from runner.core.documents.loader import LOADER
 from runner.core.documents.nodes import Node
 from runner.core.documents.problems import Problem, Problems, Source, quote
-
-LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+from runner.core.encoding import NotText, decode
 
 # Slips that stop the parser: what to look for on its line, how to mend it so that reading can go on, what to say.
 SLIPS = [
@@ -35,7 +34,7 @@ MENDING_BUDGET = 2**20  # characters parsed again for the sake of further errors
 
 
 def read_document(path: Path, name: str, problems: Problems) -> Node | None:
-    """The file's tree, or None after reporting why there is none."""
+    """Returns the file's tree, or None after reporting why there is none."""
     try:
         with path.open("rb") as file:
             data = file.read(limits.MAX_BYTES + 1)
@@ -44,12 +43,11 @@ def read_document(path: Path, name: str, problems: Problems) -> Node | None:
         return None
     if len(data) > limits.MAX_BYTES:
         raise problems.refuse(Problem(Source(name), "the file is larger than 8 MiB; split the suite", 0))
-    encoding = json.detect_encoding(data)
     try:
-        return parse_document(Source(name, data.decode(encoding)), problems)
-    except UnicodeDecodeError as error:
-        source = Source(name, data.decode(encoding, "replace"))
-        problems.add(_at_offset(source, source.text.find("\ufffd"), f"not valid {error.encoding}; save it as UTF-8"))
+        return parse_document(Source(name, decode(data)), problems)
+    except NotText as error:
+        source = Source(name, decode(data, "replace"))  # only to show where the first bad byte is
+        problems.add(_at_offset(source, source.text.find("\ufffd"), str(error)))
         return None
 
 
@@ -75,7 +73,7 @@ def _at_offset(source: Source, offset: int, message: str) -> Problem:
 
 
 def _report(error: yaml.MarkedYAMLError, source: Source, lines: list[str], problems: Problems) -> str | None:
-    """Say what stopped the parser. For a known slip, return the text without it."""
+    """Says what stopped the parser. For a known slip, return the text without it."""
     mark: Any = error.problem_mark
     number = min(mark.line, len(lines) - 1)
     if "maximum nest" in str(error.problem):  # the scanner reads ahead of the events, up to a limit of its own
@@ -138,7 +136,10 @@ class _Builder:
             if kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
                 depth -= 1
                 continue
-            entries = entries + 1 if depth == 2 else 0 if depth == 1 else entries
+            if depth == 1:
+                entries = 0
+            elif depth == 2:
+                entries += 1
             if kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
                 depth += 1
             if depth > limits.MAX_DEPTH:

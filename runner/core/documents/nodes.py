@@ -24,13 +24,15 @@ class Node:
     @property
     def items(self) -> list["Node"]:
         """The node as a list: one value is as good as a list of one."""
-        return self.value if isinstance(self.value, list) else [] if self.null else [self]
+        if isinstance(self.value, list):
+            return self.value
+        return [] if self.null else [self]
 
     def key(self, name: str) -> "Node":
         return (self.keys or {}).get(name, self)
 
     def holding(self, value: Any, plain: bool = False, keys: dict[str, "Node"] | None = None) -> "Node":
-        """Another value at this node's position."""
+        """Returns another value at this node's position."""
         node = Node(value, self.source, self.line, self.column, plain, keys=keys)
         if isinstance(value, (list, dict)):
             node.measure()

@@ -1,21 +1,20 @@
 """The JSON schemas: loaded, with their references written out."""
 
-import json
 from functools import cache
 from typing import Any
 
-from runner.core.resources import SCHEMAS
+from runner.core.resources import read_schema
 
 Schema = dict[str, Any]
 
 
 @cache
 def _suite_file() -> Schema:
-    return json.loads((SCHEMAS / "suite.schema.json").read_bytes())
+    return read_schema("suite")
 
 
 def inline(schema: Any, local: Schema | None = None) -> Any:
-    """Replace each `$ref` by the definition it names, the schema's own or the suite's. Keys beside it win."""
+    """Replaces each `$ref` by the definition it names, the schema's own or the suite's. Keys beside it win."""
     if isinstance(schema, list):
         return [inline(item, local) for item in schema]
     if not isinstance(schema, dict):

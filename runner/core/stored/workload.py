@@ -6,7 +6,8 @@ from itertools import islice
 from typing import Any
 
 from runner import __version__
-from runner.core.resources import SCHEMAS
+from runner.core.encoding import NotText
+from runner.core.resources import read_schema
 from runner.core.stored.reading import Limits, OverLimit
 
 FORMAT = 1
@@ -26,13 +27,13 @@ class Workload:
         return any(self._calls.values())
 
     def add(self, call: Record, device: str, informative: bool) -> None:
-        """Of calls that differ only in their values it keeps one, and none on zeros if there is another."""
+        """Adds a call. Of calls that differ only in their values one is kept, if possible not one on zeros."""
         calls, key = self._calls[device != "cpu"], json.dumps(_without_values(call))
         if (key in calls and informative) or (key not in calls and len(calls) < MOST_HELD):
             calls[key] = call
 
     def text(self, torch: str) -> str:
-        """What a job with an accelerator does on the CPU is no work for a device, and is left out."""
+        """Returns the file's text. If the job used an accelerator, its calls on the CPU are left out."""
         by_op: dict[str, list[Record]] = {}
         for call in (self._calls[True] or self._calls[False]).values():
             by_op.setdefault(call["op"], []).append(call)
@@ -55,7 +56,7 @@ def read_calls(path: str) -> list[Record]:
         saved = LIMITS.parse(LIMITS.read(path))
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    except OverLimit as error:
+    except (OverLimit, NotText) as error:
         raise ValueError(f"{path} is {error}") from None
     except ValueError:
         saved = None
@@ -65,8 +66,7 @@ def read_calls(path: str) -> list[Record]:
         raise ValueError(f"{path} is a workload of format {saved['format']}; update runner to read it")
     if isinstance(saved.get("calls"), list) and len(saved["calls"]) > MOST_HELD:
         raise ValueError(f"{path} is too large: it may have at most {MOST_HELD:,} calls")
-    schema = json.loads((SCHEMAS / "workload.schema.json").read_bytes())
-    if fault := best_match(islice(Draft202012Validator(schema).iter_errors(saved), 10)):
+    if fault := best_match(islice(Draft202012Validator(read_schema("workload")).iter_errors(saved), 10)):
         raise ValueError(f"{path} is damaged: {fault.json_path}: {fault.message[:160]}")
     for call in saved["calls"]:
         if _elements(list(call["arguments"].values())) > MOST_ELEMENTS:
@@ -75,7 +75,7 @@ def read_calls(path: str) -> list[Record]:
 
 
 def _elements(argument: Any) -> int:
-    """Count the elements of the largest tensor in an argument, with the gaps that its strides leave."""
+    """Counts the elements of the largest tensor in an argument, with the gaps that its strides leave."""
     if isinstance(argument, list):
         return max(map(_elements, argument), default=0)
     if not isinstance(argument, dict) or "shape" not in argument:
@@ -87,7 +87,7 @@ def _elements(argument: Any) -> int:
 
 
 def _some(calls: list[Record]) -> list[Record]:
-    """Evenly spread, with the first and the last."""
+    """Returns at most MOST_OF_AN_OP of the calls, evenly spread, with the first and the last."""
     if len(calls) <= MOST_OF_AN_OP:
         return calls
     return [calls[round(at * (len(calls) - 1) / (MOST_OF_AN_OP - 1))] for at in range(MOST_OF_AN_OP)]

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from datetime import datetime, timezone
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
@@ -18,7 +17,7 @@ from runner.core.reasons.trouble import Trouble
 from runner.core.results import CaseResult, Host, Outcome, Results
 from runner.core.results.listener import Listener
 from runner.core.secrets.redaction import Redactor
-from runner.engine.checkpoint import unfinished
+from runner.engine.checkpoint import RunClock, unfinished
 from runner.engine.deadline import Deadline
 from runner.engine.health.lock import Locked, alone
 from runner.engine.interrupts import Stop
@@ -42,23 +41,24 @@ class HealthRun:
         self.deadline, self._stop = deadline, stop
         self.destinations = Destinations({})
         self.redact = Redactor()
-        self._started = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        self._started = RunClock().started
         self._own: list[CaseResult] = []  # our own troubles
         self._so_far: Callable[[], list[CaseResult]] = list
         self._finished: Results | None = None
 
     def note(self, name: str, trouble: Trouble, message: str, details: str = "") -> None:
         case = CaseResult(name, "runner", name, Outcome.ERROR, message=message, details=details, trouble=trouble.value)
-        self._own += [self.redact(case)] * all(other.name != name for other in self._own)
+        if all(other.name != name for other in self._own):
+            self._own.append(self.redact(case))
 
     def results(self) -> Results:
-        """All that is known now. Another thread may ask."""
+        """Returns all that is known now. Another thread may call this."""
         seconds = time.monotonic() - self.deadline.began
         known = self._finished or Results(tuple(self._so_far()), (Host(socket.gethostname()),))
         return replace(known, cases=(*known.cases, *self._own), started=self._started, seconds=seconds)
 
     def claim(self, destinations: Destinations, inputs: tuple[str, ...]) -> None:
-        """A report that cannot be written is left out, as it must not keep a fault from being found."""
+        """Claims the reports. One that cannot be written is left out, so that a fault can still be found."""
         outputs = {}
         for name, output in destinations.outputs.items():
             try:
@@ -69,7 +69,7 @@ class HealthRun:
         self.destinations = replace(destinations, outputs=outputs)
 
     def run(self, request: Callable[[], "Request"], share: bool, lock: str | None) -> None:
-        """`request` is made late: what reads a suite needs packages that may be broken, and takes time to import."""
+        """Takes the lock and runs the suite. `request` is called late, as its imports are slow and may be broken."""
         with ExitStack() as stack:
             try:
                 stack.enter_context(alone(lock, lambda: self._stop() or self.deadline.left < self.deadline.seconds / 2))
@@ -95,9 +95,8 @@ class HealthRun:
 
         plan = make_plan(request())
         patience = max(LEAST_PATIENCE, PATIENCE_SHARE * self.deadline.seconds)
-        supervisor = HealthSupervisor(
-            plan, Listener(), self._stop, Terms(patience, holders, SHARED_BYTES * share or None)
-        )
+        terms = Terms(patience, holders, SHARED_BYTES if share else None)
+        supervisor = HealthSupervisor(plan, Listener(), self._stop, terms)
         self.redact = plan.redact
         self._so_far = supervisor.so_far
         self._finished = supervisor.run()
