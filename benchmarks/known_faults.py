@@ -27,7 +27,7 @@ def main() -> int:
         backend.seed(seed)
         sweep = Sweep(backend, PRECISIONS[dtype], seed)
         sweep.run(table(family, backend, PRECISIONS[dtype]), lambda name: None)
-        for name, finding in sweep.excused:
+        for name, finding in sweep.excused_findings:
             sizes[name, finding.call.partition("(")[0], finding.result, dtype].append(finding.size)
         if sweep.failures:
             alarms += 1

@@ -1,4 +1,7 @@
-"""Ways to lay an operand out in memory: as a view of a buffer whose other elements must not be read or written."""
+"""Lays an operand out in memory as a view of a buffer. The buffer's other elements are guards.
+
+A kernel that reads a guard gets a wrong result, and a kernel that writes one is caught when the buffer is read back.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,18 +9,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-GUARD = 768.0  # finite, as arithmetic on a NaN leaves no trace; large, so that reading it spoils a result
-PAD = 8  # elements: rows stay aligned to 16 bytes, which fused GPU kernels demand
-# Trials whose operands are contiguous, and whose incoming gradient has a stride of zero along these of its axes.
+from runner.worker.checks.kernels.table import Shape
+
+HOST = torch.device("cpu")
+# The guards' value is large, so that reading one spoils a result. It is finite, as adding to a NaN would not change it.
+GUARD = 768.0
+# Padding by this many elements keeps rows aligned to 16 bytes, which fused GPU kernels require.
+PADDING = 8
+# In these layouts the operands are contiguous, and the upstream gradient has a stride of zero along the given axes.
 EXPANDED = {
     "expanded gradient of sum(0)": slice(1),
     "expanded gradient of sum(-1)": slice(-1, None),
     "expanded gradient of sum()": slice(None),
 }
 
-Shape = tuple[int, ...]
-View = Callable[[Tensor], Tensor]
-Layout = Callable[[Shape], tuple[Shape, View]]  # an operand's shape to its buffer's, and the way from buffer to operand
+View = Callable[[Tensor], Tensor]  # takes a buffer, and returns the operand within it
+Layout = Callable[[Shape], tuple[Shape, View]]  # takes an operand's shape, and returns its buffer's shape and its view
 
 
 def _contiguous(shape: Shape) -> tuple[Shape, View]:
@@ -29,19 +36,19 @@ def _sliced(shape: Shape) -> tuple[Shape, View]:
 
 
 def _padded(shape: Shape) -> tuple[Shape, View]:
-    return (*shape[:-1], shape[-1] + 2 * PAD), lambda buffer: buffer[..., PAD:-PAD]
+    return (*shape[:-1], shape[-1] + 2 * PADDING), lambda buffer: buffer[..., PADDING:-PADDING]
 
 
 def _offset(shape: Shape) -> tuple[Shape, View]:
-    """Contiguous, but aligned to nothing larger than an element."""
-    return (torch.Size(shape).numel() + 1 + PAD,), lambda buffer: buffer[1:-PAD].view(shape)
+    """Makes the operand contiguous, but aligned only to the size of one element."""
+    return (torch.Size(shape).numel() + 1 + PADDING,), lambda buffer: buffer[1:-PADDING].view(shape)
 
 
-def _moved(source: int, destination: int, least: int, otherwise: Layout) -> Layout:
-    """One axis is stored in another place, if the operand has at least so many."""
+def _moved_axis(source: int, destination: int, min_dims: int, otherwise: Layout) -> Layout:
+    """Returns a layout that stores one axis in another position. An operand with too few axes gets `otherwise`."""
 
     def layout(shape: Shape) -> tuple[Shape, View]:
-        if len(shape) < least:
+        if len(shape) < min_dims:
             return otherwise(shape)
         stored = list(shape)
         stored.insert(destination % len(shape), stored.pop(source))
@@ -52,39 +59,40 @@ def _moved(source: int, destination: int, least: int, otherwise: Layout) -> Layo
 
 LAYOUTS: dict[str, Layout] = {
     "contiguous": _contiguous,
-    "transposed": _moved(-1, -2, 2, _sliced),
-    "channels-last": _moved(1, -1, 3, _contiguous),
-    "heads-inside": _moved(1, 2, 4, _contiguous),  # attention's [batch, length, heads, size], as models hold it
+    "transposed": _moved_axis(-1, -2, min_dims=2, otherwise=_sliced),
+    "channels-last": _moved_axis(1, -1, min_dims=3, otherwise=_contiguous),
+    # Models store the operands of attention as [batch, length, heads, size].
+    "heads-inside": _moved_axis(1, 2, min_dims=4, otherwise=_contiguous),
     "sliced": _sliced,
     "padded": _padded,
     "offset": _offset,
 }
 
 
-def stored(gradient: Tensor, layout: str) -> Tensor:
-    """The part of a gradient that is repeated to make the whole, for a key of EXPANDED."""
+def stored_part(gradient: Tensor, layout: str) -> Tensor:
+    """Returns the part of a gradient that is repeated to make the whole, in one of the EXPANDED layouts."""
     for axis in range(gradient.dim())[EXPANDED[layout]]:
         gradient = gradient.narrow(axis, 0, min(gradient.shape[axis], 1))
     return gradient
 
 
 def place_expanded(values: Tensor, layout: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Guards lie where a kernel that ignores a stride of zero looks for the values that are not stored."""
+    """Returns an expanded gradient on the device, with guards where a kernel that ignores a zero stride would read."""
     sent = torch.full(values.shape, GUARD, dtype=dtype)
-    stored(sent, layout).copy_(stored(values, layout))
-    return stored(sent.to(device), layout).expand(values.shape)
+    stored_part(sent, layout).copy_(stored_part(values, layout))
+    return stored_part(sent.to(device), layout).expand(values.shape)
 
 
 @dataclass(frozen=True)
-class Placed:
-    """An operand on the device, and its buffer as it was sent."""
+class PlacedOperand:
+    """An operand on the device, which is `view(buffer)`. `sent` is the host's copy of the buffer before the call."""
 
     sent: Tensor
     buffer: Tensor
     view: View
 
-    def strayed(self, received: Tensor) -> int:
-        """How many of the buffer's elements outside the operand have changed."""
+    def count_overwritten_guards(self, received: Tensor) -> int:
+        """Returns how many elements outside the operand have changed, given the buffer as it was read back."""
         if self.view(received).numel() == received.numel():
             return 0
         changed = received != self.sent
@@ -92,15 +100,20 @@ class Placed:
         return int(changed.count_nonzero())
 
 
-def place(values: Tensor, layout: str, position: int, dtype: torch.dtype, device: torch.device) -> Placed:
-    """`layout` is a key of EXPANDED or LAYOUTS, followed by ` first` or ` rest` if the others stay contiguous."""
-    name, _, which = layout.partition(" ")
-    if not values.dim() or layout in EXPANDED or which == ("rest" if position == 0 else "first"):
+def place(values: Tensor, layout: str, position: int, dtype: torch.dtype, device: torch.device) -> PlacedOperand:
+    """Copies the operand at this position in a call to the device, in a layout from EXPANDED or LAYOUTS.
+
+    The suffix ` first` limits a layout to the first operand, and ` rest` to the others.
+    """
+    name, _, suffix = layout.partition(" ")
+    is_for_other_operands = suffix == ("rest" if position == 0 else "first")
+    if not values.dim() or layout in EXPANDED or is_for_other_operands:
         name = "contiguous"
     shape, view = LAYOUTS[name](tuple(values.shape))
     sent = values
     if name != "contiguous":
         sent = values.new_full(shape, GUARD if values.is_floating_point() else 0)
         view(sent).copy_(values)
-    sent = sent.to(dtype) if values.is_floating_point() else sent
-    return Placed(sent, sent.to(device, copy=True), view)
+    if values.is_floating_point():
+        sent = sent.to(dtype)
+    return PlacedOperand(sent, sent.to(device, copy=True), view)

@@ -1,4 +1,8 @@
-"""What a sample should give, from float64 on the CPU, with each fused op replaced by its definition."""
+"""Computes the right results of a sample in float64 on the CPU, and judges the device's results against them.
+
+Each fused op is replaced by its definition in simple ops, so that on target `cpu` no kernel is its own reference. The
+limits are those of the op checker, from `measure_op`. Here they apply to a whole function and its gradients.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,10 +12,10 @@ from torch import Tensor
 
 from runner.accelerators.arithmetic import IEEE, Arithmetic
 from runner.core.reasons.excuses import ErrorSize
-from runner.worker.checks.kernels.call import Call
-from runner.worker.checks.kernels.layouts import stored
+from runner.worker.checks.kernels.call import SampleCall
+from runner.worker.checks.kernels.layouts import stored_part
 from runner.worker.checks.kernels.table import Op, Operand, Sample
-from runner.worker.checks.kernels.values import Source
+from runner.worker.checks.kernels.values import OperandGenerator
 from runner.worker.pytorch.modes import Ops
 from runner.worker.verify.compare import (
     GARBAGE_RATIO,
@@ -27,10 +31,11 @@ from runner.worker.verify.op import DRAWS, FEW, Kind, OpReference, Results, Sens
 from runner.worker.verify.references import by_definition
 
 
-class Reference(OpReference):
-    """One sample in one range. Every layout of it shares this.
+class SampleReference(OpReference):
+    """The reference of one sample in one range of values, which all of its layouts share.
 
-    If `expanded` names one of the EXPANDED layouts, the gradient that comes in repeats itself, as it does from a sum.
+    Its results are named `output`, `output N`, `gradient of operand N` and, for an operand after the call, `operand N`.
+    If `expanded` names one of the EXPANDED layouts, the upstream gradient repeats its values, as that of a sum does.
     """
 
     def __init__(
@@ -43,31 +48,31 @@ class Reference(OpReference):
         expanded: str = "",
         arithmetic: Arithmetic = IEEE,
     ) -> None:
-        self.op, self.sample, self.values, self.expanded = op, sample, values, expanded
-        self._source = Source(seed, f"{op.name} {sample} {values}", dtype)
-        self.upstream: Results = {}
-        self._judged: dict[str, tuple[Tensor, Measure]] = {}  # the last of each result from the device
-        operands = self._draw()
+        self.op, self.sample, self.values, self.dtype, self.expanded = op, sample, values, dtype, expanded
+        self.upstream: Results = {}  # the gradient that is passed to each differentiable output
+        self._operand_generator = OperandGenerator(seed, f"{op.name} {sample} {values}", dtype)
+        self._last_judged: dict[str, tuple[Tensor, Measure]] = {}  # by the result's name
+        operands = self._draw_operands()
         with Ops(by_definition):
             super().__init__(op.kind, operands, arithmetic)
-        self._dtype, self._longest_axis = dtype, self.length
+        self._longest_axis = self.length
         self.accumulates = arithmetic.narrow_sums and op.kind is Kind.SUMMING
-        self.written = {
-            name
-            for position, before in enumerate(self.operands)
-            if unequal(before, self.results[name := f"operand {position}"])
-        }
+        before = {f"operand {position}": operand for position, operand in enumerate(operands)}
+        self.written = {name for name, operand in before.items() if unequal(operand, self.results[name])}
 
     def run(self) -> Results:
-        return self._run(self.operands)
+        return self._run(self.operands, self.upstream)
 
     def run_on_others(self) -> Results:
-        return self._run(self._draw(), fresh=True)
+        return self._run(self._draw_operands(), {})
 
     def sensitivities(
         self, name: str, roundoff: float, but: Tensor | None = None, steepest: float = math.inf
     ) -> Iterator[Sensitivity]:
-        """Definitions run beneath the nudges. A device does not round their steps, so those must not widen a limit."""
+        """Yields the estimates of the base class, with the definitions running below the mode that perturbs.
+
+        So the steps inside a definition are not perturbed. A device does not round them, so they widen no limit.
+        """
         estimates = super().sensitivities(name, roundoff, but, steepest)
         while True:
             with Ops(by_definition):
@@ -77,64 +82,71 @@ class Reference(OpReference):
             yield estimate
 
     def generator(self) -> torch.Generator:
-        return self._source.generator()
+        return self._operand_generator.generator()
 
     def inputs(self) -> Sequence[Tensor]:
         return [*self.operands, *self.upstream.values()]
 
     def judge(self, name: str, actual: Tensor) -> Measure:
-        """Compare the result of this name, which has been read back from the device."""
+        """Returns the measure of the result of this name, which has been read back from the device."""
         if name not in self.results:
             return defect("there should be no such result")
-        expected, wanted = self.results[name], self._due(name)
-        if actual.dtype != wanted and actual.shape == expected.shape:
-            return defect(f"dtype {actual.dtype}, expected {wanted}", "dtype")
+        expected = self.results[name]
+        if actual.dtype != self._expected_dtype(name) and actual.shape == expected.shape:
+            return defect(f"dtype {actual.dtype}, expected {self._expected_dtype(name)}", "dtype")
         if name.startswith("operand") and name not in self.written:
             return measure_exactly(actual, expected, "was only to be read, but ")
-        earlier = self._judged.get(name)
-        if not (earlier and same_bits(earlier[0], actual)):  # most layouts give the very same bits
-            # A gradient may be a sum over all of the gradient that comes in, which can be larger than any operand.
-            terms = [seed.numel() for seed in self.upstream.values() if name.startswith("gradient")]
-            self.length = max(self._longest_axis, max(terms, default=0) // max(expected.numel(), 1))
-            moved = self.kind is Kind.EXACT and not name.startswith("gradient")
-            self._judged[name] = actual, measure_exactly(actual, expected) if moved else measure_op(self, name, actual)
-        return self._judged[name][1]
+        last = self._last_judged.get(name)
+        if not (last and same_bits(last[0], actual)):  # most layouts give the same bits, which are measured only once
+            last = self._last_judged[name] = actual, self._measure(name, actual)
+        return last[1]
 
     def size_of_error(self, name: str, actual: Tensor) -> ErrorSize | None:
-        """None if the result has the wrong shape or dtype, or no values that it should have."""
+        """Returns how wrong a result is, or None if it is random, unexpected, or of the wrong shape or dtype.
+
+        The sweep's bounds in known_faults.yaml are in these terms. Unlike `error_size`, this keeps a tensor's outliers
+        in its norm, and sizes a result of few elements on fresh operands too, since it may be small by chance.
+        """
         expected = self.results.get(name)
-        if (
-            expected is None
-            or self.op.distribution
-            or (actual.shape, actual.dtype) != (expected.shape, self._due(name))
-        ):
+        if expected is None or self.op.distribution:
             return None
-        # A result of few elements may be small by chance, so it is also sized on other operands.
-        with Ops(by_definition):
-            others = [self.run_on_others()[name] for _ in range(DRAWS * (expected.numel() < FEW))]
-        peers = [finite(result.double()) for result in (expected, *others)]
-        norm, peak = max(float(peer.norm()) for peer in peers), max(float(peer.abs().max()) for peer in peers)
+        if actual.shape != expected.shape or actual.dtype != self._expected_dtype(name):
+            return None
+        typical = [finite(expected.double())]
+        if expected.numel() < FEW:
+            with Ops(by_definition):
+                typical += [finite(self.run_on_others()[name].double()) for _ in range(DRAWS)]
+        norm = max(float(result.norm()) for result in typical)
+        peak = max(float(result.abs().max()) for result in typical)
         errors = actual.double() - expected.double()
         garbage = ~(errors.abs() <= GARBAGE_RATIO * peak) & differing(actual, expected.to(actual.dtype))
         error = float(finite(errors).masked_fill(garbage, 0).norm())
         return ErrorSize(float(garbage.double().mean()), error / norm if norm else 0)
 
-    def _due(self, name: str) -> torch.dtype:
-        return self._dtype if self.results[name].dtype is torch.float64 else self.results[name].dtype
+    def _measure(self, name: str, actual: Tensor) -> Measure:
+        expected = self.results[name]
+        self.length = self._longest_axis
+        if name.startswith("gradient"):
+            # A gradient may be a sum over a whole upstream gradient, which can be larger than any operand.
+            terms = max((gradient.numel() for gradient in self.upstream.values()), default=0)
+            self.length = max(self.length, terms // max(expected.numel(), 1))
+        elif self.kind is Kind.EXACT:
+            return measure_exactly(actual, expected)
+        return measure_op(self, name, actual)
 
-    def _draw(self) -> list[Tensor]:
-        return [self._source.draw(operand, self.values) for operand in self.sample.operands]
+    def _expected_dtype(self, name: str) -> torch.dtype:
+        return self.dtype if self.results[name].dtype is torch.float64 else self.results[name].dtype
 
-    def _run(self, operands: Sequence[Tensor], fresh: bool = False) -> Results:
-        gradients = {} if fresh else self.upstream
+    def _draw_operands(self) -> list[Tensor]:
+        return [self._operand_generator.draw(operand, self.values) for operand in self.sample.operands]
 
-        def upstream(name: str, output: Tensor) -> Tensor:
-            if name not in gradients:
-                drawn = self._source.draw(Operand(tuple(output.shape), "nonzero"))
-                gradients[name] = stored(drawn, self.expanded).expand_as(drawn) if self.expanded else drawn
-            return gradients[name].clone()
-
+    def _run(self, operands: Sequence[Tensor], upstream: Results) -> Results:
+        """Runs the op on copies of the operands. The gradients that `upstream` lacks are drawn and added to it."""
         copies = [operand.clone() for operand in operands]
-        call = Call(self.op.reference or self.op.call, self.sample, copies, self.op.backward)
-        results = call.outputs | call.gradients({name: upstream(name, output) for name, output in call.live.items()})
-        return results | {f"operand {position}": copy for position, copy in enumerate(copies)}
+        call = SampleCall(self.op.reference or self.op.call, self.sample, copies, self.op.backward)
+        for name, output in call.differentiable.items():
+            if name not in upstream:
+                drawn = self._operand_generator.draw(Operand(tuple(output.shape), "nonzero"))
+                upstream[name] = stored_part(drawn, self.expanded).expand_as(drawn) if self.expanded else drawn
+        gradients = call.gradients({name: upstream[name].clone() for name in call.differentiable})
+        return call.outputs | gradients | {f"operand {position}": copy for position, copy in enumerate(copies)}

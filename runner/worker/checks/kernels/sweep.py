@@ -1,168 +1,204 @@
-"""Runs a table of ops: which trials, in what batches, and what came of them."""
+"""Runs a table of ops on the device, and records which samples were right, wrong or refused."""
 
 import itertools
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from runner.core.reasons.excuses import Finding
 from runner.core.trusted import trusted
 from runner.machine.known_faults import objections
 from runner.worker.backends import Backend
 from runner.worker.backends.refusal import is_refusal
+from runner.worker.checks.kernels.device_run import DeviceRun
 from runner.worker.checks.kernels.layouts import EXPANDED
-from runner.worker.checks.kernels.reference import Reference
+from runner.worker.checks.kernels.reference import SampleReference
 from runner.worker.checks.kernels.table import Op, Sample
-from runner.worker.checks.kernels.trial import Trial
+from runner.worker.checks.kernels.tally import KernelTally
 from runner.worker.pytorch.dtypes import Precision
 from runner.worker.verify.checker import known_excuses, platform_of
-from runner.worker.verify.compare import Measure, apply_excuses, defect, within, worst
+from runner.worker.verify.compare import Measure, apply_excuses, defect, worst
 from runner.worker.verify.float64 import PassOptions
 from runner.worker.verify.model import arithmetic_of
 
-BATCH = 32  # trials in one graph, on a device that compiles each
-SMALL = 2**13  # elements: a larger sample is there for its size, and is not repeated for an expanded gradient
-MAX_NAMED = 5
-MAX_REASON = 160
+# On a lazy device, which compiles each graph, this many runs share one graph. The value is empirical.
+RUNS_PER_GRAPH = 32
+# A sample with more elements is there to test its size, so it is not run again with an expanded gradient.
+SMALL_SAMPLE_SIZE = 2**13
+# A failure describes this many wrong ops in full, and only names the others.
+MAX_DESCRIBED = 5
 
 
-def variants(op: Op, sparing: bool, half: bool = False) -> Iterator[tuple[Sample, str, list[str]]]:
-    """Each sample and range with its layouts. `sparing` is for devices that have no strides and compile each view."""
-    turns = itertools.cycle(op.layouts)
+class Variant(NamedTuple):
+    """A sample in one range of values, with the layouts to run it in. All of the layouts share one reference."""
+
+    sample: Sample
+    values: str
+    layouts: list[str]
+
+
+def variants(op: Op, lazy: bool, half: bool = False) -> Iterator[Variant]:
+    """Yields the variants of an op's samples. A `lazy` device gets fewer layouts, as it has no strides and compiles
+    each view. `half` says that the dtype is bf16 or fp16."""
+    default_range = op.ranges[0]
+    layouts_in_turn = itertools.cycle(op.layouts)
     for sample in op.samples:
-        yield sample, op.ranges[0], ["contiguous", *(itertools.islice(turns, 1) if sparing else op.layouts)]
+        strided = itertools.islice(layouts_in_turn, 1) if lazy else op.layouts
+        yield Variant(sample, default_range, ["contiguous", *strided])
     for sample in op.more:
-        yield sample, op.ranges[0], ["contiguous", *itertools.islice(turns, 0 if sparing else 1)]
+        strided = () if lazy else itertools.islice(layouts_in_turn, 1)
+        yield Variant(sample, default_range, ["contiguous", *strided])
     for sample, values in itertools.product(op.samples[:1], op.ranges[1:]):
-        yield sample, values, ["contiguous"]
-    if not op.backward or sparing:
+        yield Variant(sample, values, ["contiguous"])
+    if op.backward and not lazy:
+        for sample, layout in _with_expanded_gradients(op, half):
+            yield Variant(sample, default_range, [layout])
+
+
+def _with_expanded_gradients(op: Op, half: bool) -> Iterator[tuple[Sample, str]]:
+    layouts = list(EXPANDED)
+    if half:
+        # The other layouts make a norm's gradients cancel to zero, so that only rounding error would be left.
+        yield from itertools.product(op.samples[:1], layouts[:1])
         return
-    # The later ones make a norm's gradients cancel to zero, and in half precision only rounding would be left.
-    for sample, layout in itertools.product(op.samples[:1], list(EXPANDED)[: 1 if half else None]):
-        yield sample, op.ranges[0], [layout]
-    if not half:  # another option often means another kernel
-        others = (sample for sample in (*op.samples[1:], *op.more) if sample.size <= SMALL)
-        for sample, layout in zip(others, itertools.cycle(reversed(EXPANDED))):
-            yield sample, op.ranges[0], [layout]
+    yield from itertools.product(op.samples[:1], layouts)
+    # Each other small sample gets one of the layouts, since another option often selects another kernel.
+    others = [sample for sample in (*op.samples[1:], *op.more) if sample.size <= SMALL_SAMPLE_SIZE]
+    yield from zip(others, itertools.cycle(reversed(layouts)))
 
 
-class Sweep:
+class Sweep(KernelTally):
+    """A sweep of ops in one dtype. It counts by the ops' names in the table, and leaves an op at its first failure."""
+
     def __init__(self, backend: Backend, precision: Precision, seed: int) -> None:
+        super().__init__("samples")
         self._backend, self._precision, self._seed = backend, precision, seed
-        self._platform = platform_of(backend)
-        self.compared: Counter[str] = Counter()  # trials, by op
-        self.closest = within("nothing", 0, 0)
-        self.failures: dict[str, str] = {}  # the first of each op
-        self.known: dict[str, str] = {}  # faults of torch itself, by name
-        self.excused: list[tuple[str, Finding]] = []  # each with the name of its fault
-        self.lacking: set[str] = set()  # what was refused, though a model has no other way to compute it
-        self._refused: dict[str, list[str]] = {}  # the reasons, for an op or for its backward pass
-        self._tried: Counter[str] = Counter()
+        self.platform = platform_of(backend)
+        self.arithmetic = arithmetic_of(backend, PassOptions(precision))
+        self.failures: dict[str, str] = {}  # the description of each op's first failure
+        self.failed_runs: list[DeviceRun] = []  # the runs whose failures `verdict` describes in full
+        self.excused_findings: list[tuple[str, Finding]] = []  # each with the name of the known fault that explains it
 
     def run(self, ops: Sequence[Op], progress: Callable[[str], None]) -> None:
-        trials = self._trials(ops, progress)
-        size = BATCH if self._backend.compiles_each_shape else 1
+        runs = self._runs(ops, progress)
+        batch_size = RUNS_PER_GRAPH if self._backend.compiles_each_shape else 1
         with self._backend.float32(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch explains each kernel that it passes over
-            while batch := list(itertools.islice(trials, size)):
-                self._run(batch)
+            warnings.simplefilter("ignore")  # torch warns about each attention kernel that it cannot use
+            while batch := list(itertools.islice(runs, batch_size)):
+                self._run_batch(batch)
 
     @property
-    def unsupported(self) -> dict[str, str]:
-        return {
-            what: f"{len(reasons)} of {self._tried[what]} samples: {reasons[0]}"
-            for what, reasons in self._refused.items()
-        }
+    def known(self) -> dict[str, str]:
+        """For each known fault of torch that showed, by name, its explanation and its first mismatch."""
+        described: dict[str, str] = {}
+        for (call, why), excused in self.excused.items():
+            described.setdefault(why.name, f"{why}\n  {call}: {excused.mismatch}")
+        return described
 
     def verdict(self) -> str:
-        """Empty if nothing failed."""
-        named, rest = list(self.failures.values())[:MAX_NAMED], list(self.failures)[MAX_NAMED:]
-        return "\n".join([*named, *([f"also wrong: {', '.join(rest)}"] if rest else [])])
+        """Returns the description of the failures, which is empty if there are none."""
+        lines = list(self.failures.values())[:MAX_DESCRIBED]
+        if others := list(self.failures)[MAX_DESCRIBED:]:
+            lines.append(f"also wrong: {', '.join(others)}")
+        return "\n".join(lines)
 
-    def _trials(self, ops: Sequence[Op], progress: Callable[[str], None]) -> Iterator[Trial]:
-        dtype, arithmetic = self._precision.dtype, arithmetic_of(self._backend, PassOptions(self._precision))
+    def _runs(self, ops: Sequence[Op], progress: Callable[[str], None]) -> Iterator[DeviceRun]:
+        dtype = self._precision.dtype
         for op in ops:
-            progress(op.name)  # names the op if it crashes or hangs
-            for sample, values, layouts in variants(op, self._backend.compiles_each_shape, dtype.itemsize == 2):
-                if op.name not in self.failures:
-                    expanded = layouts[0] if layouts[0] in EXPANDED else ""
-                    with trusted():
-                        reference = Reference(op, sample, values, dtype, self._seed, expanded, arithmetic)
-                    for layout in (layout for layout in layouts if op.name not in self.failures):
-                        self._tried.update([op.name, *[f"{op.name} backward"] * op.backward])
-                        yield Trial(self._backend, dtype, reference, layout)
+            progress(op.name)  # so that the case names the op if it crashes or hangs
+            for sample, values, layouts in variants(op, self._backend.compiles_each_shape, half=dtype.itemsize == 2):
+                if op.name in self.failures:
+                    break
+                expanded = layouts[0] if layouts[0] in EXPANDED else ""
+                with trusted():
+                    reference = SampleReference(op, sample, values, dtype, self._seed, expanded, self.arithmetic)
+                for layout in layouts:
+                    if op.name in self.failures:
+                        break
+                    self.tried[op.name] += 1
+                    if op.backward:
+                        self.tried[f"{op.name} backward"] += 1
+                    yield DeviceRun(self._backend, reference, layout)
 
-    def _run(self, batch: list[Trial]) -> None:
-        launched = [trial for trial in batch if self._launch(trial)]
+    def _run_batch(self, batch: list[DeviceRun]) -> None:
+        launched = [run for run in batch if self._launch(run)]
         try:
             self._backend.synchronize()
-            for trial in launched:
-                trial.read()
+            for run in launched:
+                run.read()
         except Exception as error:
-            for trial in launched:
-                trial.forget()
-            if not self._backend.compiles_each_shape:  # it has accepted the op, so this is no refusal
-                raise self._broken(batch[0], error) from error
+            for run in launched:
+                run.forget()
+            if not self._backend.compiles_each_shape:  # an eager device has accepted the op, so this is no refusal
+                raise self._fatal_error(batch[0], error) from error
+            # A lazy device only raises when it runs its graph. To find the cause, each run gets a graph of its own,
+            # and a run that still raises is tried without its backward pass.
             if len(batch) == 1 and not batch[0].backward:
-                self._unverified(batch[0], batch[0].op.name, error)
+                self._record_error(batch[0], batch[0].op.name, error)
                 return
             if len(batch) == 1:
                 batch[0].give_up_backward(error)
-            for trial in launched:  # find the trial, and then the pass, that spoils the graph
-                self._run([trial])
+            for run in launched:
+                self._run_batch([run])
         else:
-            for trial in launched:
-                self._record(trial)
+            for run in launched:
+                self._record_results(run)
 
-    def _launch(self, trial: Trial) -> bool:
+    def _launch(self, run: DeviceRun) -> bool:
         try:
-            trial.launch()
+            run.launch()
         except Exception as error:
-            trial.forget()
-            self._unverified(trial, trial.op.name, error)
+            run.forget()
+            self._record_error(run, run.op.name, error)
             return False
         return True
 
-    def _unverified(self, trial: Trial, what: str, error: Exception) -> None:
-        """Note a pass that the device lacks. Any other error ends the sweep, as the device may be unusable."""
-        if is_refusal(error, bool(self._backend.native(self._precision.name))):
-            self._refused.setdefault(what, []).append(str(error).strip().partition("\n")[0][:MAX_REASON])
-            self.lacking |= set() if trial.op.optional else {what}
-        elif not self._is_known(*self._raised(trial, error)):
-            raise self._broken(trial, error) from error
-
-    def _broken(self, trial: Trial, error: Exception) -> RuntimeError:
-        finding, wrong = self._raised(trial, error)
-        return RuntimeError("\n".join([self.verdict(), f"{trial}: {wrong}", *self._near_misses(finding)]).strip())
-
-    def _record(self, trial: Trial) -> None:
-        self.compared[trial.op.name] += 1
-        wrong = []
-        for name, measure in trial.measures().items():
+    def _record_results(self, run: DeviceRun) -> None:
+        self.compared[run.op.name] += 1
+        lines = []
+        for name, measure in run.measures().items():
             if not measure.ok:
-                size = measure.size or trial.size_of_error(name)
-                finding = Finding(str(trial), self._precision.name, name, size, flaw=measure.flaw)
-                if self._is_known(finding, replace(measure, name=name, size=size)):
+                size = measure.size or run.size_of_error(name)
+                finding = Finding(str(run), self._precision.name, name, size, flaw=measure.flaw)
+                if self._excuse_if_known(finding, replace(measure, name=name, size=size)):
                     continue
-                wrong += [f"  {name}: {measure}", *self._near_misses(finding)]
+                lines += [f"  {name}: {measure}", *self._similar_known_fault(finding)]
             self.closest = worst(self.closest, measure)
-        if wrong:
-            self.failures.setdefault(trial.op.name, "\n".join([f"{trial}, seed {self._seed}", *wrong]))
-        if trial.backward_error:
-            self._unverified(trial, f"{trial.op.name} backward", trial.backward_error)
+        if lines and run.op.name not in self.failures:
+            self.failures[run.op.name] = "\n".join([f"{run}, seed {self._seed}", *lines])
+            if len(self.failed_runs) < MAX_DESCRIBED:
+                run.forget()
+                self.failed_runs.append(run)
+        if run.backward_error:
+            self._record_error(run, f"{run.op.name} backward", run.backward_error)
 
-    def _is_known(self, finding: Finding, wrong: Measure) -> bool:
-        rest = apply_excuses(wrong, known_excuses(self._platform, finding))
-        for excused in rest.excused:
-            self.known.setdefault(excused.why.name, f"{excused.why}\n  {finding.call}: {excused.mismatch}")
-            self.excused.append((excused.why.name, finding))
-        return rest.ok
+    def _record_error(self, run: DeviceRun, name: str, error: Exception) -> None:
+        """Records a refusal or a known fault. Any other error ends the sweep, as the device may now be unusable."""
+        if is_refusal(error, native=bool(self._backend.native(self._precision.name))):
+            self.add_refusal(name, error, run.op.optional)
+        elif not self._excuse_if_known(*self._as_finding(run, error)):
+            raise self._fatal_error(run, error) from error
 
-    def _near_misses(self, finding: Finding) -> list[str]:
-        alike = objections(self._platform, finding)
-        return [f"    it is like the known fault {fault.name}, but {objection}" for fault, objection in alike][:1]
+    def _fatal_error(self, run: DeviceRun, error: Exception) -> RuntimeError:
+        finding, measure = self._as_finding(run, error)
+        lines = [self.verdict(), f"{run}: {measure}", *self._similar_known_fault(finding)]
+        return RuntimeError("\n".join(lines).strip())
 
-    def _raised(self, trial: Trial, error: Exception) -> tuple[Finding, Measure]:
-        finding = Finding(str(trial), self._precision.name, raised=str(error))
+    def _as_finding(self, run: DeviceRun, error: Exception) -> tuple[Finding, Measure]:
+        finding = Finding(str(run), self._precision.name, raised=str(error))
         return finding, defect(f"raised {type(error).__name__}: {error}")
+
+    def _excuse_if_known(self, finding: Finding, measure: Measure) -> bool:
+        """Returns whether a known fault of torch explains the mismatch, and records the fault if so."""
+        remaining = apply_excuses(measure, known_excuses(self.platform, finding))
+        for excused in remaining.excused:
+            self.excused.setdefault((finding.call, excused.why), excused)
+            self.excused_findings.append((excused.why.name, finding))
+        return remaining.ok
+
+    def _similar_known_fault(self, finding: Finding) -> list[str]:
+        """Returns a line on the first known fault that resembles the finding but does not explain it, if any does."""
+        for fault, objection in objections(self.platform, finding):
+            return [f"    it is like the known fault {fault.name}, but {objection}"]
+        return []

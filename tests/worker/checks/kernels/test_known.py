@@ -54,7 +54,7 @@ def every_call():
         f"{op.name}({sample}), {layout}, {values} values"
         for family, dtype in itertools.product(FAMILIES, ("fp32", "fp16"))
         for op in table(family, Hopper(), PRECISIONS[dtype])
-        for sample, values, layouts in variants(op, sparing=False)
+        for sample, values, layouts in variants(op, lazy=False)
         for layout in layouts
     ]
 
@@ -140,7 +140,7 @@ def test_the_sweep_measures_an_error_and_says_why_a_known_fault_does_not_explain
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.13.0"))
     stuck = wide_pool(lambda mean: mean / 8)
     assert (list(stuck.known), stuck.failures) == (["cpu-adaptive-pool-sum"], {})
-    assert stuck.excused[0][1].size.error == pytest.approx(7 / 8, abs=0.02)
+    assert stuck.excused_findings[0][1].size.error == pytest.approx(7 / 8, abs=0.02)
     assert "but it explains a relative error of 0.9, not a relative error of 2" in wide_pool(lambda m: m * 3).verdict()
     assert "100.0% garbage" in wide_pool(lambda mean: mean * 1000).verdict()
     assert "100.0% garbage" in wide_pool(lambda mean: mean * torch.nan).verdict()

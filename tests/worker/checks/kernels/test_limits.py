@@ -7,7 +7,7 @@ import torch
 
 from runner.worker.backends import open_backend
 from runner.worker.checks.kernels.families import FAMILIES, table
-from runner.worker.checks.kernels.reference import Reference
+from runner.worker.checks.kernels.reference import SampleReference
 from runner.worker.checks.kernels.table import Kind, Op, Sample
 from runner.worker.pytorch.dtypes import PRECISIONS
 from tests.worker.checks.kernels.planted import ops_named, replacing, swept
@@ -118,7 +118,7 @@ def test_every_reference_has_its_gradients_and_can_be_nudged(family):
     """Otherwise an op would be swept in name only, or would raise on the first device that came near a limit."""
     for op in table(family, open_backend("cpu"), PRECISIONS["fp32"]):
         sample = min([*op.samples, *op.more], key=lambda sample: sample.size)
-        reference = Reference(op, sample, op.ranges[0], torch.float32, seed=0)
+        reference = SampleReference(op, sample, op.ranges[0], torch.float32, seed=0)
         if op.backward:
             leaves = [at for at, operand in enumerate(sample.operands) if operand.gradient]
             assert leaves and all(f"gradient of operand {at}" in reference.results for at in leaves), op.name

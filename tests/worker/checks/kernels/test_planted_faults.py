@@ -217,7 +217,7 @@ def test_a_kernel_that_misreads_only_the_gradient_of_one_kind_of_sum(family, nam
 
 def test_every_op_with_a_backward_pass_gets_an_expanded_gradient():
     ops = [op for family in FAMILIES for op in table(family, open_backend("cpu"), PRECISIONS["fp32"]) if op.backward]
-    expanded = {op.name for op in ops for *_, layouts in variants(op, sparing=False) if "expanded" in layouts[0]}
+    expanded = {op.name for op in ops for *_, layouts in variants(op, lazy=False) if "expanded" in layouts[0]}
     assert {op.name for op in ops} == expanded
 
 

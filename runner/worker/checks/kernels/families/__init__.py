@@ -1,4 +1,4 @@
-"""The tables: one function for each family, which gives its ops for a device and a precision."""
+"""The tables of the sweep. Each family is a function that yields its ops for a device and a precision."""
 
 from collections.abc import Callable, Iterable
 
@@ -41,4 +41,5 @@ FAMILIES: dict[str, Callable[[Backend, Precision], Iterable[Op]]] = {
 
 
 def table(family: str, backend: Backend, precision: Precision) -> list[Op]:
+    """Returns the ops of a family, in the order in which they are swept."""
     return list(FAMILIES[family](backend, precision))

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, on each kernel that the device has for it, and the layers fused around it."""
+"""The family `attention`: each of the device's kernels for scaled dot-product attention, and the fused layers."""
 
 import math
 from collections.abc import Iterator
@@ -17,8 +17,9 @@ from runner.worker.backends import Backend
 from runner.worker.checks.kernels.table import PAST_16, Op, Operand, Sample, constant, mask, of
 from runner.worker.pytorch.dtypes import Precision
 
-LAYOUTS = ("heads-inside", "padded", "transposed", "sliced")  # no `offset`: fused kernels demand aligned rows
-WIDTH = 32
+# The layout `offset` is left out, since fused kernels require aligned rows.
+LAYOUTS = ("heads-inside", "padded", "transposed", "sliced")
+LAYER_WIDTH = 32
 
 
 def _attend(kernel: SDPBackend | None, *operands: Any, **options: Any) -> Tensor:
@@ -51,40 +52,41 @@ def _sample(
     return Sample((*heads, queries, size), (*heads, keys, size), (*heads, keys, size), *bias, **options)
 
 
-def _deep(queries: int, keys: int, size: int, *bias: Operand, **options: Any) -> Sample:
-    """Every logit is near -120. A kernel that scores the padding of its last tile as 0 overflows."""
+def _low_logits(queries: int, keys: int, size: int, *bias: Operand, **options: Any) -> Sample:
+    """Returns a sample whose logits are near -120. A kernel that pads its last tile with a logit of 0 overflows."""
     query, key = of("deep-query", 1, 1, queries, size), of("deep-key", 1, 1, keys, size)
     return Sample(query, key, (1, 1, keys, size), *bias, **options)
 
 
+def _fused_layer(name: str, layer: nn.Module, input_count: int, mask_argument: str) -> Op:
+    """Returns a row for a layer that torch runs as one op in inference. Its reference is the unfused training mode.
+
+    The operands are the input, the layer's parameters and, in the second sample, a mask of the positions to keep.
+    """
+    shapes = {key: parameter.shape for key, parameter in layer.named_parameters()}
+
+    def call(x: Tensor, *others: Tensor, training: bool = False) -> Any:
+        parameters = dict(zip(shapes, others, strict=False))
+        padding = ~others[-1] if len(others) > len(shapes) else None
+        with torch.no_grad():
+            return functional_call(layer.train(training), parameters, (x,) * input_count, {mask_argument: padding})
+
+    # A norm's scale is near one, so that its bias does not dominate the output.
+    weights = [of("near-one" if "norm" in key else "weights", *shape) for key, shape in shapes.items()]
+    plain = Sample((2, 17, LAYER_WIDTH), *weights)
+    padded = Sample((2, 17, LAYER_WIDTH), *weights, mask(2, 17))
+    layouts = ("transposed first", "sliced first")
+    return Op(name, call, [plain], [padded], layouts=layouts, backward=False, reference=partial(call, training=True))
+
+
 def _fused_layers() -> Iterator[Op]:
-    """For inference, torch runs each of these as one op. The reference takes the way that training does."""
-
-    def fused(name: str, layer: nn.Module, inputs: int, masked: str) -> Op:
-        names = [name for name, _ in layer.named_parameters()]
-
-        def call(x: Tensor, *others: Tensor, training: bool = False) -> Any:
-            parameters = dict(zip(names, others, strict=False))
-            padding = {masked: ~others[-1] if len(others) > len(names) else None}
-            with torch.no_grad():
-                return functional_call(layer.train(training), parameters, (x,) * inputs, padding)
-
-        # A norm's scale is near one, so that the output is more than its bias.
-        weights = [of("near-one" if "norm" in name else "weights", *p.shape) for name, p in layer.named_parameters()]
-        plain, padded = (Sample((2, 17, WIDTH), *weights, *kept) for kept in ([], [mask(2, 17)]))
-        layouts = ("transposed first", "sliced first")
-        return Op(
-            name, call, [plain], [padded], layouts=layouts, backward=False, reference=partial(call, training=True)
-        )
-
     with trusted():
-        heads = nn.MultiheadAttention(WIDTH, 4, batch_first=True)
-        after, before = (
-            nn.TransformerEncoderLayer(WIDTH, 4, 40, 0, batch_first=True, norm_first=first) for first in (False, True)
-        )
-    yield fused("multi_head_attention", heads, 3, "key_padding_mask")
-    yield fused("encoder_layer", after, 1, "src_key_padding_mask")
-    yield fused("encoder_layer[norm_first]", before, 1, "src_key_padding_mask")
+        heads = nn.MultiheadAttention(LAYER_WIDTH, 4, batch_first=True)
+        post_norm = nn.TransformerEncoderLayer(LAYER_WIDTH, 4, 40, 0, batch_first=True)
+        pre_norm = nn.TransformerEncoderLayer(LAYER_WIDTH, 4, 40, 0, batch_first=True, norm_first=True)
+    yield _fused_layer("multi_head_attention", heads, 3, "key_padding_mask")
+    yield _fused_layer("encoder_layer", post_norm, 1, "src_key_padding_mask")
+    yield _fused_layer("encoder_layer[norm_first]", pre_norm, 1, "src_key_padding_mask")
 
 
 def attention(backend: Backend, precision: Precision) -> Iterator[Op]:
@@ -106,11 +108,11 @@ def attention(backend: Backend, precision: Precision) -> Iterator[Op]:
     if torch.__version__ >= "2.5":
         more.append(Sample((1, 4, 24, 16), (1, 2, 24, 16), (1, 2, 24, 16), enable_gqa=True))
     contiguous = [
-        _deep(64, 64, 64, mask(1, 1, 64, 64)),
-        _deep(192, 192, 64, mask(1, 1, 192, 192)),
-        _deep(64, 64, 32, constant("holes", 1, 1, 64, 64)),
-        _deep(65, 65, 32, is_causal=True),
-        _deep(1, 128, 64),
+        _low_logits(64, 64, 64, mask(1, 1, 64, 64)),
+        _low_logits(192, 192, 64, mask(1, 1, 192, 192)),
+        _low_logits(64, 64, 32, constant("holes", 1, 1, 64, 64)),
+        _low_logits(65, 65, 32, is_causal=True),
+        _low_logits(1, 128, 64),
         _sample(64, 64, 32, constant("deep", 1, 1, 64, 64)),
         _sample(2, PAST_16, 8, heads=(1, 1)),
     ]

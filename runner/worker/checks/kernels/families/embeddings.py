@@ -1,4 +1,4 @@
-"""Embeddings, and bags of them."""
+"""The family `embedding`: embeddings and embedding bags."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,12 +11,14 @@ from runner.worker.backends import Backend
 from runner.worker.checks.kernels.table import PAST_15, PAST_16, Kind, Op, Sample, constant, indices, of
 from runner.worker.pytorch.dtypes import Precision
 
-OFFSETS = (0, 3, 3, 4, 11, 13, 22, 22, 29)  # into 40 indices; two of the bags are empty
+# The ragged bags start at these offsets into 40 indices. Two of the bags are empty.
+OFFSETS = (0, 3, 3, 4, 11, 13, 22, 22, 29)
 
 
-def _ragged(at: Tensor, table: Tensor, *weights: Tensor, **options: Any) -> Tensor:
-    offsets = torch.tensor([*OFFSETS, *[len(at)] * options.get("include_last_offset", False)], device=at.device)
-    return functional.embedding_bag(at, table, offsets, per_sample_weights=next(iter(weights), None), **options)
+def _ragged(index: Tensor, table: Tensor, weights: Tensor | None = None, **options: Any) -> Tensor:
+    starts = (*OFFSETS, len(index)) if options.get("include_last_offset") else OFFSETS
+    offsets = torch.tensor(starts, device=index.device)
+    return functional.embedding_bag(index, table, offsets, per_sample_weights=weights, **options)
 
 
 def embedding(backend: Backend, precision: Precision) -> Iterator[Op]:
@@ -30,9 +32,10 @@ def embedding(backend: Backend, precision: Precision) -> Iterator[Op]:
         Sample(indices(2, 3), (2, PAST_16)),
     ]
     first = [Sample(indices(50, 4, 33), (50, 65))]
-    yield (op := Op("embedding", functional.embedding, first, lookups, Kind.EXACT, ("unit", "vast")))
-    shrunk = Sample(indices(20, 3, 9), (20, 33), max_norm=6.5)  # about half of the rows are longer than that
-    yield op.also(shrunk, kind=Kind.SUMMING, layouts=(), backward=False)
+    op = Op("embedding", functional.embedding, first, lookups, Kind.EXACT, ("unit", "vast"))
+    yield op
+    renormalised = Sample(indices(20, 3, 9), (20, 33), max_norm=6.5)  # about half of the rows have a larger norm
+    yield op.also(renormalised, kind=Kind.SUMMING, layouts=(), backward=False)
 
     table = (50, 33)
     largest = Sample(indices(50, 33, 5), table, mode="max")
@@ -45,9 +48,8 @@ def embedding(backend: Backend, precision: Precision) -> Iterator[Op]:
             Sample(indices(20, 9, 5), (20, 33), mode=mode, scale_grad_by_freq=True),
             Sample(indices(2050, 2, 1025), of("fraction", 2050, 4), mode=mode),
         ]
-        yield (
-            op := Op("embedding_bag", functional.embedding_bag, [Sample(indices(50, 33, 5), table, mode=mode)], more)
-        )
+        op = Op("embedding_bag", functional.embedding_bag, [Sample(indices(50, 33, 5), table, mode=mode)], more)
+        yield op
         frozen = Sample(indices(50, 33, 5), constant("unit", *table), mode=mode)  # inference has a kernel of its own
         yield op.also(frozen, backward=False)
         ragged = [Sample(indices(50, 40), table, mode=mode, include_last_offset=last) for last in (False, True)]
