@@ -68,6 +68,14 @@ def test_a_case_that_compared_nothing_is_no_pass():
         kernels(dtype="bf16", during=raising(RuntimeError("not implemented for 'BFloat16'")))
 
 
+def test_a_replayed_call_that_returns_no_tensor_does_not_count_as_compared(tmp_path):
+    tensor = {"dtype": "float32", "shape": [3]}
+    call = {"op": "aten.equal.default", "arguments": {"self": tensor, "other": tensor}}
+    (path := tmp_path / "workload.json").write_text(json.dumps({"format": 1, "kind": "workload", "calls": [call]}))
+    with pytest.raises(Skip, match="none of the workload's 1 calls could be checked"):
+        run_check("kernels", workload=str(path))
+
+
 @pytest.mark.parametrize(
     "text", ["CUDA error: operation not supported", "GET was unable to find an engine", "no kernel image is available"]
 )
