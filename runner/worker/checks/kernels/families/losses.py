@@ -8,18 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from runner.worker.backends import Backend
-from runner.worker.checks.kernels.table import (
-    PAST_16,
-    STRIDED,
-    Op,
-    Operand,
-    OpFunction,
-    Sample,
-    Shape,
-    constant,
-    indices,
-    of,
-)
+from runner.worker.checks.kernels.table import PAST_16, STRIDED, Op, Operand, Sample, Shape, constant, indices, of
 from runner.worker.pytorch.dtypes import Precision
 
 SHAPE = (33, 65)
