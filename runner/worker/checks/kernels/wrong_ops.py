@@ -7,12 +7,14 @@ memory outside its result or was wrong only once, the failure of the sweep stand
 
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 
 from runner.core.contract import Context
 from runner.core.reasons.blame import Blame
 from runner.worker.checks.kernels.device_run import DeviceRun
 from runner.worker.checks.kernels.sweep import Sweep
 from runner.worker.verify.checker import OpChecker, OpFault, known_excuses
+from runner.worker.verify.explain import CallSite
 
 # No sample is run again with less time than this left, as a timeout would hide the failure. Finding the blame may
 # start several Python processes. The value is empirical.
@@ -46,7 +48,9 @@ def _first_wrong_op(ctx: Context, sweep: Sweep, run: DeviceRun) -> OpFault | Non
         warnings.simplefilter("ignore")
         run.launch()
     run.forget()
-    return checker.faults[0] if checker.faults else None
+    if not checker.faults:
+        return None
+    return replace(checker.faults[0], source=CallSite())  # No line of the user's code made this call.
 
 
 def _blames_a_setting(fault: OpFault | None) -> bool:

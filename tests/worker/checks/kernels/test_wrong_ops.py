@@ -56,6 +56,7 @@ def test_a_failure_names_the_aten_op_of_either_pass_and_its_blame(failed, kernel
     message, values = failed([EXP, GELU], faulty(kernel))
     assert (values["op"], values["blame"]) == (f"aten.{kernel}", "kernel")
     assert message.startswith("gelu([33, 65]), contiguous, unit values, seed 0\n")
+    assert __file__ not in message
     assert rules_that_match(message) == ["blame-kernel"]
 
 
