@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from runner.core.reasons.blame import Blame
 from runner.core.resources import SCHEMAS
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from runner.worker.backends import Backend
 
 BUILT_IN = "runner.worker.checks."  # the start of their modules' names
+# A case that has saved a wrong call reports its `path` and `error` under this name. The engine takes the value out.
+SAVED_CALL = "_saved_call"
 Values = dict[str, Any]
 CheckFunction = TypeVar("CheckFunction", bound=Callable[..., Values])
 
@@ -124,6 +126,17 @@ class Context:
         If the step runs out of time, the case is inconclusive while the worker still works, and an error if it hangs.
         """
         self._send({"step": step})
+
+
+@dataclass(frozen=True)
+class Handover:
+    """Tells a worker where to save a wrong call, so that the engine can make a reproducer of it after the case."""
+
+    folder: str  # The first worker that saves a call creates this folder, and the engine removes it.
+    key: str = field(repr=False)  # This encrypts the environment that is saved beside a call.
+
+    # In a worker this is the handover of the running case. It is None wherever no reproducer is wanted.
+    current: ClassVar["Handover | None"] = None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 They share a private folder. The job's processes read their settings there, and add lines of JSON to one journal, so
 all that they have said outlives them. One that cannot write of a fault removes the settings, as a sign of that.
 A kill leaves the folder behind, so nothing in it may show a secret.
+
+The workers of `runner run` hand over wrong calls in the same way, so they share the names for saved calls.
 """
 
 import hashlib
@@ -12,6 +14,7 @@ from pathlib import Path
 SESSION = "RUNNER_WATCH"  # the variable that names the folder; startup/ has the same word
 KEY = "RUNNER_WATCH_KEY"  # the variable that holds the key for `cipher`; the key is never written to a file
 SETTINGS, JOURNAL = "settings.json", "journal.jsonl"
+PROCESS = ".process"  # a file with this suffix beside a saved call says how to start a process like its own
 DECLINED = ".declined"  # a file with this suffix beside a saved call says that no reproducer can be made of it
 STARTUP = Path(__file__).with_name("startup")  # goes on the job's PYTHONPATH
 OVERHEAD = 0.05

@@ -1,11 +1,17 @@
 """The workers of a run: which one gets a case, and what each target turned out to be."""
 
+import os
+import shutil
+import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from runner.accelerators.targets import UNNUMBERED, WHOLE_MACHINE
+from runner.core.contract import Handover
 from runner.core.process.protocol import Ending, Reply
 from runner.core.process.worker import Worker
 from runner.engine.world import World
@@ -66,7 +72,15 @@ class Target:
 class Pool:
     """Threads may use it side by side, each for a target of its own."""
 
-    def __init__(self, machine: Callable[[], dict[str, Any]], stopped: Callable[[], object], world: World) -> None:
+    def __init__(
+        self,
+        machine: Callable[[], dict[str, Any]],
+        stopped: Callable[[], object],
+        world: World,
+        handover: Handover | None = None,
+    ) -> None:
+        """With a `handover`, the workers save wrong calls for reproducers."""
+        self.handover = handover
         self._machine = machine
         self._stopped = stopped
         self._world, self._hidden = world, world.hidden()
@@ -119,6 +133,9 @@ class Pool:
             "broken_devices": broken,
             **self._conditions(case.target, case),
         }
+        # A fault that `runner selftest` plants is not there in a new process, and one under `xfail` is no news.
+        if self.handover and not entry.fault and not entry.xfail:
+            request["handover"] = asdict(self.handover)
         if case.target and not self._targets[key].usable:
             request["unusable"] = f"target {case.target} cannot be used; see target[{case.target}]"
         if entry.check.process is Process.SHARED and not group:
@@ -160,6 +177,22 @@ class Pool:
         """End a target's worker, unless it serves another too. A later case would start it again."""
         if (worker := self._workers.pop(_key(name, env), None)) and worker not in list(self._workers.values()):
             worker.close()
+
+    def release_device(self, case: Case) -> None:
+        """End the workers that could keep another process from the case's device. A later case starts a new one."""
+        target = self._targets.get(_key(case.target, case.entry.env))
+        self._make_way(target.opened_as if target else case.target)
+
+    def discard_saved_calls(self) -> None:
+        """The folder stays until the run ends, since another user could take its name once that has been seen."""
+        if self.handover:
+            with suppress(OSError):
+                for path in Path(self.handover.folder).iterdir():
+                    path.unlink()
+
+    def remove_handover(self) -> None:
+        if self.handover:
+            shutil.rmtree(self.handover.folder, ignore_errors=True)
 
     def close(self) -> None:
         for worker in list(self._workers.values()):
@@ -212,6 +245,15 @@ class Pool:
         for key, worker in list(self._workers.items()):
             if (target := self._targets.get(key)) and target.occupies(name):
                 worker.close()
+
+
+def new_handover() -> Handover | None:
+    """Returns a handover whose folder does not exist yet, or None if there is no place for temporary files."""
+    try:
+        folder = Path(tempfile.gettempdir(), f"runner-calls-{os.urandom(16).hex()}")
+    except OSError:
+        return None
+    return Handover(str(folder), key=os.urandom(32).hex())
 
 
 def _index(name: str) -> int:

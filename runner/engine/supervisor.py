@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import datetime, timezone
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runner.accelerators.targets import answers_for_machine
+from runner.core.contract import SAVED_CALL
 from runner.core.process.protocol import Ending, Reply
 from runner.core.reasons.trouble import Trouble
 from runner.core.results import CaseResult, Host, Outcome, Results
@@ -19,7 +20,7 @@ from runner.engine import troubles
 from runner.engine.applicability import why_not_applicable
 from runner.engine.interrupts import Stop
 from runner.engine.order import in_order
-from runner.engine.pool import Env, Pool, Target
+from runner.engine.pool import Env, Pool, Target, new_handover
 from runner.engine.rerun import rerun_command
 from runner.engine.verdict import OUTCOMES, judge, soften
 from runner.engine.world import Meeting, World
@@ -27,6 +28,9 @@ from runner.machine import doubts, inventory
 from runner.machine.diagnose import Symptoms, diagnose
 from runner.suite.plan import Case, Plan, each_of
 from runner.suite.registry import Process, Scope
+
+if TYPE_CHECKING:
+    from runner.engine.case_reproducers import CaseReproducers
 
 MAX_SIDE_BY_SIDE = 64
 
@@ -42,7 +46,8 @@ class Supervisor:
         # Workers are tied to the thread that starts them, so these threads last as long as the run.
         self._threads = ThreadPoolExecutor(MAX_SIDE_BY_SIDE)
         self._machine = self._threads.submit(inventory).result  # gathered while the first worker imports torch
-        self._pool = Pool(self._machine, stop, self._world)
+        self._pool = Pool(self._machine, stop, self._world, new_handover())
+        self._reproducers: CaseReproducers | None = None
         self._redact = plan.redact
         self._results: list[CaseResult] = []
         self._by_entry: dict[str, list[CaseResult]] = defaultdict(list)
@@ -67,13 +72,16 @@ class Supervisor:
                     and case.entry.check.process is not Process.EXCLUSIVE
                     and not self._target(cases[0]).single_process
                 )
-                for results in (self._threads.map if self._side_by_side else map)(self._results_of, cases):
+                outcomes = (self._threads.map if self._side_by_side else map)(self._results_of, cases)
+                for on_device, results in zip(cases, outcomes, strict=True):
                     for result in results:
-                        self._record(case, result)
+                        self._record(case, self._with_reproducer(on_device, result))
+                self._pool.discard_saved_calls()
             self._finish()
         finally:
             self._pool.close()
             self._threads.shutdown()
+            self._pool.remove_handover()
         host = Host(
             socket.gethostname(), facts=self._redact(self._machine()), devices=dict(sorted(self._devices.items()))
         )
@@ -97,6 +105,18 @@ class Supervisor:
                 for result in self._target_failure(case, target):
                     rerun = rerun_command(self._plan, first, target=name)
                     self._record(case, replace(result, hint="", rerun=rerun))
+
+    def _with_reproducer(self, case: Case, result: CaseResult) -> CaseResult:
+        if SAVED_CALL not in result.values or not self._pool.handover:
+            return result
+        from runner.engine.case_reproducers import CaseReproducers
+
+        def before_start() -> None:
+            self._progress(case, f"making a reproducer for {result.values['op']}")
+            self._pool.release_device(case)
+
+        self._reproducers = self._reproducers or CaseReproducers(self._pool.handover.key, self._redact, self._stop)
+        return self._reproducers.add_to(result, before_start)
 
     def _record(self, case: Case, result: CaseResult) -> None:
         if not self._results:  # every report shows a case's warnings, so the first case carries the plan's

@@ -145,7 +145,11 @@ def advice(case: CaseResult) -> list[tuple[str, str]]:
     lines = [("warn", warning) for warning in case.warnings]
     for diagnosis in case.diagnoses:
         lines += [("cause", diagnosis.cause), ("fix", diagnosis.fix)]
-    return [(label, text) for label, text in [*lines, ("hint", case.hint), ("rerun", case.rerun)] if text]
+    lines.append(("hint", case.hint))
+    if script := case.values.get("reproducer"):
+        lines.append(("repro", f"python {script}"))
+    lines.append(("rerun", case.rerun))
+    return [(label, text) for label, text in lines if text]
 
 
 def tally(results: Results) -> str:

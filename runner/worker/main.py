@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from runner.core.contract import REGISTERED, Blaming, CannotCheck, Context, Failure, Skip, Values
+from runner.core.contract import REGISTERED, Blaming, CannotCheck, Context, Failure, Handover, Skip, Values
 from runner.core.process.capture import unlink_while_open
 from runner.core.process.collector import uncollected
 from runner.core.process.protocol import MARK, Ending
@@ -47,7 +47,7 @@ class Session:
         self._backend: Backend | None = None  # of the request at hand
         self._opened: dict[str, Backend] = {}  # one, unless a single process holds all the devices
         self._machine: dict[str, Any] = {}
-        self._tenancy = WorkerReuse()
+        self._reuse = WorkerReuse()
 
     def send(self, message: dict[str, Any]) -> None:
         line = MARK + json.dumps(plain(message)).encode() + b"\n"
@@ -74,7 +74,7 @@ class Session:
                 record["spent"] = True
                 if record.get("trouble") == Trouble.ERROR:  # whatever it was called, the device worked before it
                     record["trouble"] = Trouble.DEVICE_ERROR
-        if self._tenancy.spoiled:
+        if self._reuse.spoiled:
             record["spent"] = True
         if sys.platform != "win32":
             ctypes.CDLL(None).fflush(None)  # what C code printed belongs to this case
@@ -106,11 +106,12 @@ class Session:
 
         deadline = time.monotonic() + request["timeout"]
         self._machine = request.get("machine", self._machine)
-        self._tenancy.admit(tuple(request["origin"]), request["options"].get("model"), request["seed"])
+        self._reuse.admit(tuple(request["origin"]), request["options"].get("model"), request["seed"])
         seed, target, tolerances, asked = (request[key] for key in ("seed", "target", "tolerances", "asked"))
         broken = request["broken_devices"]
         ctx = Context(seed, target, self._machine, tolerances, backend, self.send, asked, broken, deadline)
         self._backend = self._opened.get(_device_key(target)) if target else None
+        Handover.current = Handover(**request["handover"]) if request.get("handover") else None
         options = request["options"]
         with ExitStack() as stack:
             stack.enter_context(isolated(ctx.seed, self._backend))
@@ -123,10 +124,10 @@ class Session:
                 if target and not request.get("unusable"):
                     backend()  # a model that names its device as it is built must get this case's
                 demand = Demand(request["check"], options.get("dtype"), self._backend)
-                with self._tenancy.loading("model"):
+                with self._reuse.loading("model"):
                     options["model"] = load_model(options["model"], ctx.seed, demand, ctx.progress)
                 stack.enter_context(showing_progress(ctx.progress))
-            stack.enter_context(self._tenancy.running())
+            stack.enter_context(self._reuse.running())
             if request.get("fault"):
                 from runner.worker.faults.planting import planted
 

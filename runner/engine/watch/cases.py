@@ -10,6 +10,7 @@ from runner.core.results import CaseResult, Diagnosis, Outcome
 from runner.core.results.rank_names import with_rank
 from runner.engine.watch.coverage import ENOUGH, Work, of_rank
 from runner.engine.watch.findings import Fault, Findings, Tally, Where
+from runner.engine.watch.reproducers import trouble_warnings
 from runner.machine.diagnose import diagnose_op
 
 SUITE, CHECK = "watch", "workload"
@@ -54,10 +55,7 @@ def job_case(findings: Findings, code: int, stopped: bool, seconds: float) -> Ca
     else:
         name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
         outcome, message = Outcome.ERROR, f"the job was killed by {name}"
-    troubles = findings.troubles.items()
-    warnings = tuple(
-        f"runner failed at {doing}, and left that out: {text.splitlines()[-1]}" for doing, text in troubles
-    )
+    warnings = trouble_warnings(findings.troubles)
     shares = [share for devices in _work_by_rank(findings).values() if (share := of_rank(devices)) is not None]
     computed = any(tally.computed for tally in findings.devices.values())
     values = {"exit_code": code, "coverage": min(shares, default=0.0) if computed else 0.0}

@@ -1,6 +1,5 @@
 """The job's own process. It has the terminal, the standard streams and its signals, as if it had started alone."""
 
-import ctypes
 import os
 import select
 import signal
@@ -11,11 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from runner.core.process.signals import STOPPING, held_back, let_through
+from runner.engine.children import dying_with_parent
 
 RELAYED = (*STOPPING, *(getattr(signal, name) for name in ("SIGQUIT", "SIGALRM") if hasattr(signal, name)))
 ECHO = 0.1  # seconds within which a signal that was sent to the whole group has reached the witness too
 GRACE = 3  # seconds between SIGTERM and SIGKILL
-PR_SET_PDEATHSIG = 1
 WITNESS = """
 import os, signal, sys
 numbers = list(map(int, sys.argv[1:]))
@@ -29,14 +28,13 @@ os.read(0, 1)
 class Job:
     def __init__(self, command: Sequence[str], env: Mapping[str, str], folder: str | None) -> None:
         """Raises OSError if it cannot be started."""
-        prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
         self.process = subprocess.Popen(
             command,
             env=env,
             cwd=folder,
             close_fds=False,  # those that we were given are the job's
             # SIGKILL cannot be passed on, and whoever sends it to us means the job.
-            preexec_fn=(lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL)) if prctl else None,
+            preexec_fn=dying_with_parent(),
         )
 
     def end(self) -> None:

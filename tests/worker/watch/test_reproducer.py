@@ -65,7 +65,7 @@ def test_a_sum_that_only_terms_of_one_sign_show_is_still_made_up(watched):
 
 
 def test_it_names_the_variables_that_choose_kernels(watched, monkeypatch):
-    monkeypatch.setattr("runner.worker.verify.explain.blame._variable", lambda _: None)  # that starts processes
+    monkeypatch.setattr("runner.worker.verify.explain.blame._blame_variable", lambda _: None)  # that starts processes
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
     monkeypatch.setenv("MKL_PASSWORD", "hunter2")
     monkeypatch.setenv("CUDNN_MIRROR", "https://me:swordfish@example.org")

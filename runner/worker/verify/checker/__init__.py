@@ -2,7 +2,7 @@
 
 from runner.worker.verify.checker.known_faults import known_excuses, known_fault_in, platform_of
 from runner.worker.verify.checker.mode import MAX_TRIES, OpChecker, call_signature
-from runner.worker.verify.checker.report import DIVERGES, report_excused, report_ops
+from runner.worker.verify.checker.report import DIVERGES, report_excused, report_faults, report_ops
 from runner.worker.verify.checker.tally import MAX_FAULTS, OpFault, OpTally
 
 __all__ = [
@@ -17,5 +17,6 @@ __all__ = [
     "known_fault_in",
     "platform_of",
     "report_excused",
+    "report_faults",
     "report_ops",
 ]

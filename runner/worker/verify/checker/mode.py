@@ -1,13 +1,13 @@
-"""The op checker: holds each op that reaches the target against float64 on that op's own inputs, as it runs.
+"""The op checker: a dispatch mode that compares each op on the target with float64, on that op's own inputs.
 
-No error is inherited from the ops before it, so the limits are a few roundings in any dtype. Nothing is kept, and the
-op's results are handed on untouched.
+An op inherits no error from the ops before it, so its limit is only a few roundings in any dtype. The checker keeps no
+tensor, and returns each op's results untouched.
 """
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -17,15 +17,23 @@ from runner.core.trusted import is_trusted
 from runner.worker.pytorch import compat
 from runner.worker.verify.checker.tally import OpTally
 from runner.worker.verify.explain import CallSites
-from runner.worker.verify.op import CallCheck, Excuses, OpTraits, Role, tensors_among, traits_of
+from runner.worker.verify.op import CallCheck, Excuses, Role, tensors_among, traits_of
 
-MAX_TRIES = 3  # calls of one signature, while each is on zeros or otherwise proves nothing
-# Exponents and factors that have kernels of their own.
-SPECIAL = {0, 0.5, -0.5, 1, -1, 2, -2, 3, math.inf, -math.inf}
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
+
+# Calls of one signature are checked until one proves something, which a call on zeros does not. This is the most tries.
+MAX_TRIES = 3
+# torch has separate kernels for these exponents and factors, so each makes a signature of its own.
+SPECIAL_SCALARS = {0, 0.5, -0.5, 1, -1, 2, -2, 3, math.inf, -math.inf}
 
 
 class OpChecker(OpTally, compat.DispatchMode):
-    """A context manager. `holds` says whether a device is under test; `every` checks calls that repeat, too."""
+    """A context manager that checks the ops which run inside it, and counts what it finds.
+
+    `holds` says whether a device is under test. By default only one call of each signature is checked; with `every`,
+    all calls are. `excuses` offers the caller's own excuses for a mismatch.
+    """
 
     def __init__(
         self,
@@ -35,71 +43,79 @@ class OpChecker(OpTally, compat.DispatchMode):
         excuses: Excuses = lambda mismatch: (),
     ) -> None:
         super().__init__()
-        self._holds, self._arithmetic, self._every, self._excuses = holds, arithmetic, every, excuses
-        self._tries: Counter[Any] = Counter()
-        self._sources = CallSites()
+        self._under_test = holds
+        self._arithmetic = arithmetic
+        self._every_call = every
+        self._excuses = excuses
+        self._tries: Counter[Hashable] = Counter()
+        self._call_sites = CallSites()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: "OpOverload", types: Sequence[type[Tensor]], args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
-            return NotImplemented  # a subclass, such as DTensor, first turns the call into ops on plain tensors
+            return NotImplemented  # A subclass such as DTensor first turns the call into ops on plain tensors.
         with compat.conjugates_for(args):
-            return self._run(op, args, kwargs or {})
+            return self._dispatch(op, args, kwargs or {})
 
-    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if is_trusted() or not hasattr(op, "overloadpacket"):
+    def _dispatch(self, op: "OpOverload", args: Any, kwargs: dict[str, Any]) -> Any:
+        if is_trusted() or not hasattr(op, "overloadpacket"):  # A higher-order op such as `cond` has no packet.
             return op(*args, **kwargs)
         traits = traits_of(op)
         if traits.role is Role.COMPOSITE and not any(tensor.is_nested for tensor in tensors_among(args)):
-            with self:  # it gets here whole under inference_mode
+            # Under inference_mode a composite op gets here whole. Entering the mode again shows the ops inside it.
+            with self:
                 return compat.run_composite(op, args, kwargs)
-        if traits.role in (Role.NOTHING, Role.COMPOSITE) or not (device := self._device_of(args, kwargs)):
+        if traits.role in (Role.NOTHING, Role.COMPOSITE) or not (device := self._device_under_test(args, kwargs)):
             return op(*args, **kwargs)
         if traits.role is not Role.COMPUTES:
             self.why_not.setdefault(traits.packet, traits.role.why_not)
             return op(*args, **kwargs)
-        self._sources.note_forward()
-        key = call_signature(op, args, kwargs)
-        if not self._wanted(traits, key):
+
+        self._call_sites.note_forward()
+        signature = call_signature(op, args, kwargs)
+        if self.has_enough_faults(traits.packet) or (not self._every_call and self._tries[signature] >= MAX_TRIES):
             return op(*args, **kwargs)
-        self._tries[key] += 1
+        self._tries[signature] += 1
         check = CallCheck(traits, args, kwargs, device, self._arithmetic, excuses=self._excuses)
-        check.judge(returned := op(*args, **kwargs))
-        self.add(check, self._sources.here)
+        returned = op(*args, **kwargs)
+        check.judge(returned)
+        self.add(check, self._call_sites.here)
         if check.informative:
-            self._tries[key] = MAX_TRIES
+            self._tries[signature] = MAX_TRIES
         return returned
 
-    def _wanted(self, traits: OpTraits, key: Any) -> bool:
-        if self.has_enough_faults(traits.packet):
-            return False
-        return self._every or self._tries[key] < MAX_TRIES
-
-    def _device_of(self, args: Any, kwargs: dict[str, Any]) -> torch.device | None:
+    def _device_under_test(self, args: Any, kwargs: dict[str, Any]) -> torch.device | None:
+        """Returns the first device under test that the call reads from or creates a tensor on."""
         devices = [tensor.device for tensor in tensors_among((*args, *kwargs.values()))]
-        if (made_on := kwargs.get("device")) or not devices:
-            devices.append(made_on or torch.device("cpu"))
-        if any(device.type == "meta" for device in devices):  # there are shapes, and no values
+        if created_on := kwargs.get("device"):
+            devices.append(created_on)
+        elif not devices:
+            devices.append(torch.device("cpu"))
+        if any(device.type == "meta" for device in devices):  # Meta tensors have shapes, but no values.
             return None
-        return next((device for device in devices if self._holds(device)), None)
+        return next((device for device in devices if self._under_test(device)), None)
 
 
-def call_signature(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """What makes a call distinct: dtypes, shapes, layouts and options. Most floats are left out, as a step size
-    changes with every call."""
-    return op, _signature(args), _signature(kwargs.values())
+def call_signature(op: "OpOverload", args: Any, kwargs: dict[str, Any]) -> tuple[object, ...]:
+    """Returns what makes a call distinct from others: its op, dtypes, shapes, layouts and options.
+
+    Most floats are left out, since one such as an optimizer's step size changes with every call.
+    """
+    return op, _signatures(args), _signatures(kwargs.values())
 
 
-def _signature(values: Iterable[Any]) -> tuple[Any, ...]:
-    return tuple(map(_sign, values))
+def _signatures(values: Iterable[Any]) -> tuple[object, ...]:
+    return tuple(map(_signature, values))
 
 
-def _sign(value: Any) -> Any:
+def _signature(value: Any) -> object:
     if isinstance(value, Tensor):
         if value.is_nested or value.layout is not torch.strided:
             return value.dtype, value.layout, value.numel()
         return value.dtype, value.shape, value.stride(), value.storage_offset() % 8, value.device
     if isinstance(value, (list, tuple)):
-        return _signature(value)
-    if isinstance(value, float) and value in SPECIAL:
+        return _signatures(value)
+    if isinstance(value, float) and value in SPECIAL_SCALARS:
         return value
     return value if isinstance(value, (int, str, torch.dtype, torch.memory_format)) else type(value)

@@ -1,66 +1,87 @@
-"""Counts the calls that were checked, and keeps the wrong ones."""
+"""Counts the calls that were checked, and keeps a description of the wrong ones."""
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
+from runner.core.reasons.blame import Blame
 from runner.core.reasons.excuses import Finding, WhyNot
 from runner.worker.verify.compare import Excused, Measure, within, worst
-from runner.worker.verify.explain import Attribution, CallSite, find_blame
+from runner.worker.verify.explain import Attribution, CallSite, find_blame, save_call_for_case
 from runner.worker.verify.op import CallCheck, describe_call
 
+# Once this many ops are wrong, no more are checked.
 MAX_FAULTS = 8
+# A fault's message shows this many of its wrong results.
+MAX_MEASURES_SHOWN = 3
 
 
 @dataclass(frozen=True)
 class OpFault:
+    """Describes one wrong call of an op. It holds no tensor."""
+
     op: str
-    call: str  # with its dtypes, shapes and strides
-    measures: tuple[Measure, ...]  # of the results that are wrong
+    call: str  # This is the call in words, with its dtypes, shapes and strides.
+    measures: tuple[Measure, ...]  # There is one measure for each wrong result.
     source: CallSite
     verdict: Attribution | None = None
-    findings: tuple[Finding | None, ...] = ()  # the same as `measures`, for the table of known faults
+    findings: tuple[Finding | None, ...] = ()  # These describe the same results, for the table of known faults.
+    saved_call: Path | None = None  # The engine can make a reproducer from this file.
 
     @classmethod
-    def of(cls, check: CallCheck, source: CallSite) -> "OpFault":
-        """This runs the op again, to find whose fault it is."""
+    def of(cls, check: CallCheck, source: CallSite, save: bool = True) -> "OpFault":
+        """Runs the op again to find whose fault it is. With `save`, a fault that repeats is saved for a reproducer."""
         call = describe_call(check.traits, check.args, check.kwargs)
-        return cls(check.traits.packet, call, check.wrong, source, find_blame(check), tuple(check.findings))
+        verdict = find_blame(check)
+        saved_call = None
+        if save and verdict and verdict.blame is not Blame.TRANSIENT:
+            saved_call = save_call_for_case(check)
+        return cls(check.traits.packet, call, check.wrong, source, verdict, tuple(check.findings), saved_call)
+
+    @property
+    def blame(self) -> Blame | None:
+        return self.verdict.blame if self.verdict else None
 
     def lines(self) -> list[str]:
-        return [self.call, *(f"  {measure}" for measure in self.measures[:3]), *filter(None, [self.source.code()])]
+        """Returns the lines of a message that give the call, its errors and the code that made it."""
+        lines = [self.call, *(f"  {measure}" for measure in self.measures[:MAX_MEASURES_SHOWN])]
+        if code := self.source.code():
+            lines.append(code)
+        return lines
 
 
 class OpTally:
-    """What the checks of many calls have found, by op."""
+    """Adds up, by op, what the checks of many calls have found."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.compared: Counter[str] = Counter()  # how many calls of each op were compared
-        self.why_not: dict[str, WhyNot] = {}  # for each op of which some call could not be compared
-        self.excused: dict[tuple[str, WhyNot], Excused] = {}  # the first excused mismatch of each op and reason
-        self.faults: list[OpFault] = []  # the first wrong call of each op
-        self.closest = within("nothing", 0, 0)  # the measure that came closest to its limit
+        self.compared: Counter[str] = Counter()  # This counts the calls of each op that were compared.
+        self.why_not: dict[str, WhyNot] = {}  # An op is here if one of its calls could not be compared.
+        self.excused: dict[tuple[str, WhyNot], Excused] = {}  # This has the first mismatch for each op and excuse.
+        self.faults: list[OpFault] = []  # This has the first wrong call of each op.
+        self.closest = within("nothing", 0, 0)  # This is the measure that came closest to its limit.
 
     @property
     def unchecked(self) -> dict[str, str]:
-        """Why each op in `why_not` was not compared, in words."""
+        """Returns `why_not` with its reasons in words."""
         return {op: str(why) for op, why in self.why_not.items()}
 
     def has_enough_faults(self, op: str) -> bool:
-        """Whether another wrong call of this op would add nothing to the report."""
+        """Returns whether another wrong call of this op would add nothing to the report."""
         return len(self.faults) >= MAX_FAULTS or any(fault.op == op for fault in self.faults)
 
     def add(self, check: CallCheck, call_site: Callable[[], CallSite] = CallSite) -> None:
-        """Count a call that has been judged. `call_site` is asked only if the call is wrong."""
-        name = check.traits.packet
+        """Counts a call that has been judged. `call_site` is called only if the op was wrong."""
+        op = check.traits.packet
         for excused in check.excused:
-            self.excused.setdefault((name, excused.why), excused)
+            self.excused.setdefault((op, excused.why), excused)
         if check.why_not:
-            self.why_not.setdefault(name, check.why_not)
+            self.why_not.setdefault(op, check.why_not)
             return
         if check.wrong:
-            self.faults.append(OpFault.of(check, call_site()))
+            # A case gets a reproducer for its first wrong op only.
+            self.faults.append(OpFault.of(check, call_site(), save=not self.faults))
         if check.measures:
-            self.compared[name] += 1
+            self.compared[op] += 1
             self.closest = worst(self.closest, *check.measures)

@@ -1,7 +1,11 @@
-"""Explains a wrong op: where it was called, whose fault it is, and a script that reproduces it."""
+"""Explains a wrong op: where it was called, whose fault it is, and a script that reproduces it.
+
+The process that meets the fault finds the call site and the blame, and saves the call to a file (handover.py). The
+engine then starts a new process, which shrinks the saved call and writes the script (reproducer.py).
+"""
 
 from runner.worker.verify.explain.blame import Attribution, find_blame
 from runner.worker.verify.explain.call_site import TORCH_FOLDER, CallSite, CallSites
-from runner.worker.verify.explain.handover import save_call
+from runner.worker.verify.explain.handover import save_call, save_call_for_case
 
-__all__ = ["TORCH_FOLDER", "Attribution", "CallSite", "CallSites", "find_blame", "save_call"]
+__all__ = ["TORCH_FOLDER", "Attribution", "CallSite", "CallSites", "find_blame", "save_call", "save_call_for_case"]

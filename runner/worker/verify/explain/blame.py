@@ -1,113 +1,118 @@
-"""Whose fault a wrong result is: run the op again, then on the other devices, then with a setting changed."""
+"""Finds whose fault a wrong op is, by repeating the call with one thing changed at a time.
+
+The call is first repeated as it was: if it is now right, the fault is transient. It is then run on the machine's other
+devices of the same type: if it is right on one, the device is to blame. Last, it is run without the environment
+variables that choose kernels, and with each of torch's switches at its most careful value: if that helps, the setting
+is to blame. A call that stays wrong throughout is the kernel's fault.
+"""
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from runner.core.reasons.blame import Blame
 from runner.worker.pytorch.switches import CAREFUL, VARIABLES, switch, switched
-from runner.worker.verify.explain.saved_call import SavedCall, right_in_a_new_process, saved_call_with
-from runner.worker.verify.op import ALIGNMENT, CallCheck, is_sparse, laid_out
+from runner.worker.verify.explain.saved_call import fresh_check, right_in_a_new_process, saved_call_of
+from runner.worker.verify.op import CallCheck
 
+# A wrong call is repeated this many times on its own device, to see whether the fault is transient.
 REPEATS = 3
-CROWDED = 0.1  # of a device's memory: with less free, one more context on each sibling could end another rank
+# If less than this share of the device's memory is free, only one other device is tried. The others are probably as
+# full, and creating one more context on each could make another rank run out of memory. The value is empirical.
+MIN_FREE_MEMORY = 0.1
 
 
 @dataclass(frozen=True)
 class Attribution:
+    """Says who is to blame for a wrong result, and what shows it."""
+
     blame: Blame
     evidence: str
-    switch: str = ""  # the switch under torch with which the call is right, if one is to blame
+    switch: str = ""  # If one of torch's switches is to blame, this is its path, such as `backends.cudnn.enabled`.
 
     def __str__(self) -> str:
         return f"blame {self.blame.value}: {self.evidence}"
 
 
 def find_blame(check: CallCheck) -> Attribution | None:
-    """For a check that found its op wrong. None if the call cannot be run again."""
+    """Returns who is to blame for the wrong op that `check` found, or None if the call cannot be repeated."""
     device = check.device
     repeats = [_right_on(check, device) for _ in range(REPEATS)]
     if right := repeats.count(True):
         return Attribution(Blame.TRANSIENT, f"the same call on {device} was then right {right} of {REPEATS} times")
     if None in repeats:
         return None
-    wrong_on = [str(device)]
-    for sibling in _siblings(device):
-        if right_there := _right_on(check, sibling):
-            return Attribution(
-                Blame.DEVICE, f"the call is wrong each time on {', '.join(wrong_on)}, and right on {sibling}"
-            )
-        wrong_on += [str(sibling)] * (right_there is False)
-    alone = "; no other device could be tried" * (len(wrong_on) == 1 and device.type != "cpu")
-    kernel = f"the call is wrong each time on {', '.join(wrong_on)}, with torch {torch.__version__}{alone}"
-    return _variable(check) or _switch(check) or Attribution(Blame.KERNEL, kernel)
 
+    wrong_on = str(device)
+    for other in _other_devices(device):
+        right_there = _right_on(check, other)
+        if right_there:
+            return Attribution(Blame.DEVICE, f"the call is wrong each time on {wrong_on}, and right on {other}")
+        if right_there is False:
+            wrong_on += f", {other}"
 
-def saved_call_of(check: CallCheck) -> SavedCall:
-    """The call as it was before the op ran."""
-    again = check.again(check.device, _copier(check.device))
-    return saved_call_with(check, again.args, again.kwargs)
+    evidence = f"the call is wrong each time on {wrong_on}, with torch {torch.__version__}"
+    if wrong_on == str(device) and device.type != "cpu":
+        evidence += "; no other device could be tried"
+    return _blame_variable(check) or _blame_switch(check) or Attribution(Blame.KERNEL, evidence)
 
 
 def _right_on(check: CallCheck, device: torch.device) -> bool | None:
-    """None if that cannot be told, as when the device is busy or has no memory to spare."""
+    """Returns whether the call is right on `device`, or None if that cannot be told, as on a busy or full device."""
     with suppress(Exception):
-        again = check.again(device, _copier(device))
-        draws = torch.Tag.nondeterministic_seeded in check.traits.op.tags
-        others = {"devices": [device], "device_type": device.type} if device.type != "cpu" else {"devices": []}
-        with torch.random.fork_rng(enabled=draws, **others):
-            again.judge(check.traits.op(*again.args, **again.kwargs))
-        return False if again.wrong else None if again.why_not else True
+        repeat = fresh_check(check, device)
+        is_random = torch.Tag.nondeterministic_seeded in check.traits.op.tags
+        generators = {"devices": [device], "device_type": device.type} if device.type != "cpu" else {"devices": []}
+        with torch.random.fork_rng(enabled=is_random, **generators):
+            repeat.judge(check.traits.op(*repeat.args, **repeat.kwargs))
+        if repeat.wrong:
+            return False
+        if not repeat.why_not:
+            return True
     return None
 
 
-def _copier(device: torch.device) -> Callable[[Tensor, bool], Tensor]:
-    def copy(tensor: Tensor, written: bool) -> Tensor:
-        place = device if tensor.device.type == device.type else tensor.device
-        if is_sparse(tensor):
-            return tensor.detach().cpu().to(place, copy=True)
-        if place == tensor.device and not written and not (tensor.is_cpu and tensor.is_shared()):
-            return tensor.detach()
-        # By way of the host, since the link between two devices may be broken too.
-        return laid_out(tensor.detach().cpu(), tensor.stride(), int(tensor.storage_offset()) % ALIGNMENT, place)
-
-    return copy
-
-
-def _siblings(device: torch.device) -> list[torch.device]:
-    if device.index is None or not hasattr(module := getattr(torch, device.type, None), "device_count"):
+def _other_devices(device: torch.device) -> list[torch.device]:
+    module = getattr(torch, device.type, None)
+    if device.index is None or module is None or not hasattr(module, "device_count"):
         return []
-    count = module.device_count()  # type: ignore[union-attr]
+    count = module.device_count()
     others = [torch.device(device.type, (device.index + step) % count) for step in range(1, count)]
-    with suppress(Exception):  # not every device says
-        free, total = module.mem_get_info(device.index)  # type: ignore[union-attr]
-        return others[:1] if free < CROWDED * total else others
+    with suppress(Exception):  # Not every type of device reports its free memory.
+        free, total = module.mem_get_info(device.index)
+        if free < MIN_FREE_MEMORY * total:
+            return others[:1]
     return others
 
 
-def _variable(check: CallCheck) -> Attribution | None:
-    if not (suspects := sorted(filter(VARIABLES.fullmatch, os.environ))):
+def _blame_variable(check: CallCheck) -> Attribution | None:
+    """Looks for environment variables that make the call wrong.
+
+    Libraries read most of these variables only as they load, so each trial needs a new process.
+    """
+    suspects = sorted(filter(VARIABLES.fullmatch, os.environ))
+    if not suspects:
         return None
     with suppress(Exception):
-        saved = saved_call_of(check)
-        if not right_in_a_new_process(saved, suspects) or right_in_a_new_process(saved, ()) is not False:
+        call = saved_call_of(check)
+        if not right_in_a_new_process(call, suspects):
             return None
-        one = next((name for name in suspects if not suspects[1:] or right_in_a_new_process(saved, [name])), None)
-        names = [one] if one else suspects
-        settings = " and ".join(f"{name}={os.environ[name]}" for name in names)
+        if right_in_a_new_process(call, ()) is not False:  # The new process helped, and not the missing variables.
+            return None
+        if len(suspects) > 1:
+            suspects = next(([name] for name in suspects if right_in_a_new_process(call, [name])), suspects)
+        settings = " and ".join(f"{name}={os.environ[name]}" for name in suspects)
         return Attribution(Blame.SETTING, f"the call is right without {settings}")
     return None
 
 
-def _switch(check: CallCheck) -> Attribution | None:
+def _blame_switch(check: CallCheck) -> Attribution | None:
     for path, careful in CAREFUL.get(check.device.type, {}).items():
-        if switch(path) not in (None, careful):
-            with suppress(RuntimeError), switched(path, careful):  # the user may have frozen the switches
-                if _right_on(check, check.device):
-                    setting = f"torch.{path} = {careful}"
-                    return Attribution(Blame.SETTING, f"the call is right with {setting}", path)
+        if switch(path) in (None, careful):
+            continue
+        with suppress(RuntimeError), switched(path, careful):  # Setting a switch raises if the user has frozen it.
+            if _right_on(check, check.device):
+                return Attribution(Blame.SETTING, f"the call is right with torch.{path} = {careful}", path)
     return None

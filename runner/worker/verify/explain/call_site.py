@@ -1,4 +1,4 @@
-"""Where in the user's code an op was called."""
+"""Finds where in the user's code an op was called."""
 
 import linecache
 import sys
@@ -14,77 +14,94 @@ from torch import nn
 from runner.core.resources import PACKAGE
 from runner.worker.pytorch import compat
 
-TORCH_FOLDER, OURS = str(Path(torch.__file__).parent), str(PACKAGE)
-BUILT_IN_MODELS = str(Path(OURS, "worker", "models", "builtin.py"))
-STANDARD_LIBRARY, SITE = sysconfig.get_path("stdlib"), ("site-packages", "dist-packages")
-REMEMBERED = 2**14  # forward calls whose backward has yet to run
+TORCH_FOLDER = str(Path(torch.__file__).parent)
+RUNNER_FOLDER = str(PACKAGE)
+BUILT_IN_MODELS = str(PACKAGE / "worker" / "models" / "builtin.py")
+STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
+# Installed packages count as the user's code, though their folder may lie inside that of the standard library.
+PACKAGE_FOLDERS = ("site-packages", "dist-packages")
+# The call sites of this many of the latest forward ops are kept, for the backward pass that is yet to run.
+MAX_FORWARD_SITES = 2**14
 
 
 @dataclass(frozen=True)
 class CallSite:
-    modules: tuple[nn.Module, ...] = ()  # those that were running, the innermost first
+    """The line of code that called an op, and the modules that were running. All is empty if the place is unknown."""
+
+    modules: tuple[nn.Module, ...] = ()  # The innermost module comes first.
     file: str = ""
     line: int = 0
-    backward: bool = False  # the op belongs to the backward pass of that line
-    module: str = ""  # the innermost, by name, in a source that has let go of the modules themselves
+    backward: bool = False  # This is true if the op belongs to the backward pass of that line.
+    module: str = ""  # After `detached`, this is the name and class of the innermost module.
 
     def detached(self) -> "CallSite":
-        """It keeps no model alive."""
+        """Returns a copy that names its module but holds no reference to it, and so keeps no model alive."""
         if not self.modules:
             return self
-        name, kind = self.module_name(), type(self.modules[0]).__name__
+        name = self.module_name()
+        kind = type(self.modules[0]).__name__
         return replace(self, modules=(), module=f"{name} ({kind})" if name else kind)
 
     def module_name(self) -> str:
-        """Its path within the outermost module, which is empty for that one itself."""
-        paths = {id(module): name for name, module in self.modules[-1].named_modules()} if self.modules else {}
+        """Returns the innermost module's path within the outermost one. The outermost's own path is empty."""
+        if not self.modules:
+            return ""
+        paths = {id(module): name for name, module in self.modules[-1].named_modules()}
         return next((paths[id(module)] for module in self.modules if id(module) in paths), "")
 
     def code(self) -> str:
-        text = linecache.getline(self.file, self.line).strip()
-        return f"{'in the backward pass of' if self.backward else 'at'} {self.file}:{self.line}: {text}" * bool(
-            self.file
-        )
+        """Returns a line for a message, with the file, the line number and the source code."""
+        if not self.file:
+            return ""
+        where = "in the backward pass of" if self.backward else "at"
+        return f"{where} {self.file}:{self.line}: {linecache.getline(self.file, self.line).strip()}"
 
 
 class CallSites:
-    """A backward op has no Python stack, so the place of each forward op is kept under its autograd node's number."""
+    """Finds the call sites of forward and backward ops.
+
+    A backward op has no Python stack. So the call site of each forward op is kept under the sequence number of its
+    autograd node, and a backward op gets the site of the node that is running.
+    """
 
     def __init__(self, modules: bool = True) -> None:
-        """Without `modules` it keeps only lines, which is far quicker."""
-        self._modules = modules
-        self._of_node: OrderedDict[int, CallSite] = OrderedDict()
+        """With `modules=False` only the lines of forward ops are kept, which is far quicker."""
+        self._with_modules = modules
+        self._by_node: OrderedDict[int, CallSite] = OrderedDict()
 
     def note_forward(self) -> None:
-        if torch.is_grad_enabled() and (node := compat.last_node_number()) not in self._of_node:
-            self._of_node[node] = _on_the_stack(self._modules)
-            if len(self._of_node) > REMEMBERED:
-                self._of_node.popitem(last=False)
+        """Keeps the call site of the forward op that is being dispatched."""
+        if torch.is_grad_enabled() and (node := compat.last_node_number()) not in self._by_node:
+            self._by_node[node] = _site_on_stack(self._with_modules)
+            if len(self._by_node) > MAX_FORWARD_SITES:
+                self._by_node.popitem(last=False)
 
     def here(self) -> CallSite:
+        """Returns the call site of the op that is being dispatched."""
         node = compat.running_node_number()
-        if node is None or node not in self._of_node or torch.is_grad_enabled():  # the last: a checkpoint recomputes
-            return _on_the_stack()
-        forward = self._of_node[node]
-        return CallSite(forward.modules, forward.file, forward.line, backward=True)
+        # Grad mode is on inside a backward pass when activation checkpointing runs a forward pass again.
+        if node is None or node not in self._by_node or torch.is_grad_enabled():
+            return _site_on_stack()
+        return replace(self._by_node[node], backward=True)
 
 
-def _on_the_stack(with_modules: bool = True) -> CallSite:
-    """The innermost line outside torch and this package or, for one of torch's own modules, the line of its forward."""
+def _site_on_stack(with_modules: bool = True) -> CallSite:
+    """Returns the innermost line of the user's code or, if there is none, the `forward` of one of torch's modules."""
     modules: list[nn.Module] = []
-    own = of_torch = None
+    user_line = torch_line = None
     frame: FrameType | None = sys._getframe(1)
-    while frame and (with_modules or not own):
-        name, file = frame.f_code.co_name, frame.f_code.co_filename
+    while frame and (with_modules or not user_line):
+        file = frame.f_code.co_filename
         if file.startswith(TORCH_FOLDER):
-            if name == compat.MODULE_CALL and with_modules:
+            function = frame.f_code.co_name
+            if function == compat.MODULE_CALL and with_modules:
                 modules.append(frame.f_locals["self"])
-            elif name == "forward":
-                of_torch = of_torch or (file, frame.f_lineno)
-        elif file.startswith(OURS) and file != BUILT_IN_MODELS:
-            if modules:  # this is what called the model
+            elif function == "forward" and not torch_line:
+                torch_line = file, frame.f_lineno
+        elif file.startswith(RUNNER_FOLDER) and file != BUILT_IN_MODELS:
+            if modules:  # This frame is the check that called the model.
                 break
-        elif not own and (not file.startswith((STANDARD_LIBRARY, "<frozen")) or any(part in file for part in SITE)):
-            own = file, frame.f_lineno
+        elif not user_line and (not file.startswith(STANDARD_LIBRARY) or any(part in file for part in PACKAGE_FOLDERS)):
+            user_line = file, frame.f_lineno
         frame = frame.f_back
-    return CallSite(tuple(modules), *(own or of_torch or ("", 0)))
+    return CallSite(tuple(modules), *(user_line or torch_line or ("", 0)))

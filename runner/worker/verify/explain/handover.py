@@ -1,22 +1,40 @@
-"""Saving a wrong call, so that a process like this one can make a reproducer of it."""
+"""Saves a wrong call to a file, so that the engine can have a new process make a reproducer of it."""
 
 import json
 import os
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
-from runner.core.watching import KEY, cipher
-from runner.worker.verify.explain.blame import saved_call_of
-from runner.worker.verify.explain.saved_call import save_calls, saved_piece_of
+from runner.core.contract import Handover
+from runner.core.watching import KEY, PROCESS, cipher
+from runner.worker.verify.explain.saved_call import save_calls, saved_call_of, saved_piece_of
 from runner.worker.verify.op import CallCheck
 
 
-def save_call(check: CallCheck, folder: Path, number: int) -> Path:
+def save_call(check: CallCheck, folder: Path, number: int, key: str = "") -> Path:
+    """Saves the call, and beside it what is needed to start a process like this one. Returns the call's file.
+
+    Any environment variable may matter to the fault, and any may hold a secret. So the environment is encrypted with
+    the engine's `key`. A watched job gets that key from its environment.
+    """
     path = folder / f"{os.getpid()}-{number}.pt"
     save_calls([saved_call_of(check), saved_piece_of(check)], path)
-    # Any variable may matter to the fault, and any may hold a secret. Only the command that watches can read them.
-    if key := os.environ.get(KEY):
-        surroundings = json.dumps({"python": sys.executable, "folder": str(Path.cwd()), "env": dict(os.environ)})
-        encrypted = path.with_suffix(".process")
-        encrypted.write_bytes(cipher(surroundings.encode(), key, encrypted))
+    key = key or os.environ.get(KEY, "")
+    if key:
+        process = json.dumps({"python": sys.executable, "folder": str(Path.cwd()), "env": dict(os.environ)})
+        encrypted = path.with_suffix(PROCESS)
+        encrypted.write_bytes(cipher(process.encode(), key, encrypted))
     return path
+
+
+def save_call_for_case(check: CallCheck) -> Path | None:
+    """Saves the call if the engine wants reproducers for the running case, and if the call can be saved."""
+    if handover := Handover.current:
+        # A sparse argument or a full disk costs the reproducer, but must not change the case's verdict.
+        with suppress(Exception):
+            folder = Path(handover.folder)
+            folder.mkdir(mode=0o700, exist_ok=True)
+            return save_call(check, folder, time.time_ns(), handover.key)
+    return None
