@@ -35,7 +35,7 @@ class CaseReproducers:
             message=result.message,
             error=saved["error"],
             blame=values["blame"],
-            example=saved["path"],
+            saved_call=saved["path"],
         )
         self._queue.add(fault)
         if self._queue.busy and not self._stopped():

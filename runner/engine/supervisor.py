@@ -2,11 +2,9 @@
 
 import socket
 import threading
-import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from datetime import datetime, timezone
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +16,7 @@ from runner.core.results import CaseResult, Host, Outcome, Results
 from runner.core.results.listener import Listener
 from runner.engine import troubles
 from runner.engine.applicability import why_not_applicable
+from runner.engine.checkpoint import RunClock
 from runner.engine.interrupts import Stop
 from runner.engine.order import in_order
 from runner.engine.pool import Env, Pool, Target, new_handover
@@ -60,7 +59,7 @@ class Supervisor:
         self._any_bad = False
 
     def run(self) -> Results:
-        started, clock = datetime.now(timezone.utc), time.monotonic()
+        clock = RunClock()
         self._listener.planned(len(self._plan.cases))
         try:
             self._pool.start_early(self._plan.cases)
@@ -88,8 +87,8 @@ class Supervisor:
         return Results(
             cases=tuple(self._results),
             hosts=(self._world.host(host),),
-            started=started.isoformat(timespec="seconds"),
-            seconds=time.monotonic() - clock,
+            started=clock.started,
+            seconds=clock.seconds,
             strict=self._plan.request.strict,
             stopped=self._stop.code,
         )

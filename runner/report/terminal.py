@@ -24,7 +24,7 @@ STYLES = {
     "hint": "bold",
     **dict.fromkeys(["FAILED", "ERROR", "BAD SUITE", "INTERRUPTED", "NOTHING VERIFIED"], "bold red"),
 }
-UNBROKEN = ("rerun", "report", "|")  # to be copied, so left to the terminal's own wrapping
+UNBROKEN = ("rerun", "repro", "report", "|")  # to be copied, so left to the terminal's own wrapping
 
 
 class Terminal(Log):

@@ -3,7 +3,6 @@
 import ctypes
 import faulthandler
 import json
-import math
 import os
 import signal
 import sys
@@ -17,12 +16,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from runner.core.contract import REGISTERED, Blaming, CannotCheck, Context, Failure, Handover, Skip, Values
+from runner.core.encoding import json_safe
 from runner.core.process.capture import unlink_while_open
 from runner.core.process.collector import uncollected
 from runner.core.process.protocol import MARK, Ending
 from runner.core.reasons.trouble import Trouble
 from runner.core.resources import PACKAGE
-from runner.worker.health.heartbeat import pulsing
+from runner.worker.health.heartbeat import sending_heartbeats
 from runner.worker.isolation.case_state import isolated
 from runner.worker.isolation.reuse import Declined, WorkerReuse
 from runner.worker.pytorch.device_errors import trouble_of
@@ -50,7 +50,7 @@ class Session:
         self._reuse = WorkerReuse()
 
     def send(self, message: dict[str, Any]) -> None:
-        line = MARK + json.dumps(plain(message)).encode() + b"\n"
+        line = MARK + json.dumps(json_safe(message)).encode() + b"\n"
         with self._lock:
             self._replies.write(line)
             self._replies.flush()
@@ -63,7 +63,7 @@ class Session:
             "open": self._open,
             "run": self._run,
         }
-        with pulsing(self.send) if request.get("patience") else nullcontext():
+        with sending_heartbeats(self.send) if request.get("patience") else nullcontext():
             record = _record(lambda: operations[request["op"]](request))
         if record["ending"] in (Ending.RAISED, Ending.FAILED):
             from runner.machine.libraries import loaded_note
@@ -174,7 +174,7 @@ def _warning_of_fallbacks(ctx: Context, backend: "Backend") -> Iterator[None]:
 
 def _record(work: Callable[[], Values | None]) -> dict[str, Any]:
     try:
-        return {"ending": Ending.RETURNED, "values": plain(work() or {})}
+        return {"ending": Ending.RETURNED, "values": json_safe(work() or {})}
     except Failure as failure:
         details = _traceback(failure.__cause__) if failure.__cause__ else ""
         message = _shortened(str(failure)) or "the check failed"
@@ -214,19 +214,6 @@ def _traceback(error: BaseException) -> str:
 
 def _shortened(text: str) -> str:
     return text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT // 2]}\n[...]\n{text[-MAX_TEXT // 2 :]}"
-
-
-def plain(value: Any) -> Any:
-    """A value as strict JSON holds it: NaN and the infinities become null."""
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if value is None or isinstance(value, (str, int)):
-        return value
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [plain(item) for item in value]
-    return plain(value.tolist()) if hasattr(value, "tolist") else str(value)
 
 
 def _die_with(parent: int) -> None:

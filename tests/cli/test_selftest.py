@@ -24,6 +24,12 @@ def verdicts(faults):
 
 
 @pytest.mark.slow
+def test_the_whole_pass_catches_a_fault_where_no_op_is_checked(project):
+    _, faults = selftest(project, suite="checks: [{check: forward, model: mlp, ops: none, targets: cpu}]")
+    assert verdicts(faults)["scaled-op"] == "caught"
+
+
+@pytest.mark.slow
 def test_a_loose_tolerance_is_exposed_and_the_last_report_is_left_alone(project):
     report = project.write("runner-results/junit.xml", "the last run")
     done, faults = selftest(project, suite="checks: [{check: forward, model: mlp, tolerance: 0.05, targets: cpu}]")

@@ -7,14 +7,13 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime, timezone
 from functools import cache, partial
 from typing import TextIO, cast
 
 from runner.core.results import CaseResult, ExitCode, Host, Outcome, Results
 from runner.core.secrets.redaction import Redactor
 from runner.core.watching import Settings
-from runner.engine.checkpoint import STILL_RUNNING, begin
+from runner.engine.checkpoint import STILL_RUNNING, RunClock, begin
 from runner.engine.interrupts import catching_interrupts
 from runner.engine.watch.cases import SUITE, diagnoses, lowest_rank, ranked
 from runner.engine.watch.findings import Fault
@@ -34,15 +33,15 @@ class Watching:
         self._settings, self._destinations, self._workload, self._strict = settings, destinations, workload, strict
         self._log = Log(cast(TextIO, Outlet.of(sys.stderr)), destinations)  # standard output is the job's
         self._redact, self._machine = Redactor(), cache(inventory)
-        self._started, self._clock = datetime.now(timezone.utc).isoformat(timespec="seconds"), time.monotonic()
-        self._saved = 0, self._clock
+        self._clock = RunClock()
+        self._saved = 0, time.monotonic()
 
     def run(self, command: Sequence[str]) -> ExitCode:
         self._redact.learn_words(command)
         if self._workload:
             self._workload.claim(self._destinations.overwrite, [*command, *self._destinations.files(Results(()))])
             self._workload.reserve()
-        begin(self._destinations, command, Results((STILL_RUNNING,), started=self._started))
+        begin(self._destinations, command, Results((STILL_RUNNING,), started=self._clock.started))
         with catching_interrupts() as stop, Session(self._settings, self._machine) as session:
             self._session, session.on_fault = session, self._tell
             session.on_reproducer = lambda path: self._log.line("runner: ", f"wrote the reproducer {path}")
@@ -76,8 +75,8 @@ class Watching:
         for rank in dict.fromkeys(case.rank for case in cases):
             devices = {case.device: names.get(case.device, "") for case in cases if case.rank == rank and case.device}
             hosts.append(Host(socket.gethostname(), rank, self._session.facts(rank), devices))
-        seconds = time.monotonic() - self._clock
-        return self._redact(Results(tuple(cases), tuple(hosts), self._started, seconds, self._strict))
+        seconds = self._clock.seconds
+        return self._redact(Results(tuple(cases), tuple(hosts), self._clock.started, seconds, self._strict))
 
     def _save_so_far(self) -> None:
         self._destinations.restore()
@@ -106,6 +105,6 @@ class Watching:
 
     def _refuse(self, message: str) -> ExitCode:
         case = CaseResult("job", SUITE, "job", Outcome.ERROR, message=self._redact(message))
-        self._destinations.write(Results((case,), started=self._started, stopped=ExitCode.BAD_INPUT))
+        self._destinations.write(Results((case,), started=self._clock.started, stopped=ExitCode.BAD_INPUT))
         self._log.line("", case.message)
         return ExitCode.BAD_INPUT

@@ -24,7 +24,7 @@ class Fault:
     error: float | None = None
     limit: float | None = None
     blame: str = ""
-    example: str = ""  # the file with the saved call, from which a reproducer can be made
+    saved_call: str = ""  # the file with the saved call, from which a reproducer can be made
     loose: bool = False  # a NaN or an infinity that has reached nothing that matters, and so is only noted
     warning: bool = False  # it may matter after all, or the op that made it could not be shown to be right
     reproducer: str = ""

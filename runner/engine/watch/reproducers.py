@@ -66,7 +66,7 @@ class Reproducers:
         if key in self._alike:
             fault.reproducer = self._alike[key][0].reproducer
             self._alike[key].append(fault)
-        elif fault.example and len(self._alike) < MAX_REPRODUCERS:
+        elif fault.saved_call and len(self._alike) < MAX_REPRODUCERS:
             self._alike[key] = [fault]
             self._waiting.append(self._alike[key])
 
@@ -98,7 +98,7 @@ class Reproducers:
             self._running = None
 
     def _start(self, faults: Alike) -> None:
-        saved_call = Path(faults[0].example)
+        saved_call = Path(faults[0].saved_call)
         try:
             encrypted = saved_call.with_suffix(PROCESS)
             original = json.loads(cipher(encrypted.read_bytes(), self._key, encrypted))
@@ -123,7 +123,7 @@ class Reproducers:
 
     def _keep(self, faults: Alike, last_try: bool) -> str:
         """Copies the best script to the results, even if the process crashed after writing it. Returns its path."""
-        saved_call = Path(faults[0].example)
+        saved_call = Path(faults[0].saved_call)
         try:
             script = saved_call.with_suffix(".py").read_text(encoding="utf-8")
         except OSError:

@@ -48,7 +48,7 @@ def planted(name: str, backend: Callable[[], Backend | None], report: Callable[.
         if op_name:
             stack.enter_context(spoiling(None if name == SURVEY else op_name, backend, report))
         if name != SURVEY:  # only the verdict is wanted: on XLA each layer is compiled, and a new process has no fault
-            stack.enter_context(patch("runner.worker.verify.model.verdict.locate", return_value=([], "")))
+            stack.enter_context(patch("runner.worker.verify.model.layers.SEARCH_SECONDS", 0))
             stack.enter_context(patch("runner.worker.verify.explain.blame.right_in_a_new_process", return_value=None))
         yield
 

@@ -19,7 +19,7 @@ _unanswered: set[bool] = set()  # not empty while the main thread has yet to ans
 
 
 @contextmanager
-def pulsing(send: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+def sending_heartbeats(send: Callable[[dict[str, Any]], None]) -> Iterator[None]:
     """Sends heartbeats from a background thread within it."""
 
     def watch() -> None:

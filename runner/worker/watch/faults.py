@@ -71,7 +71,7 @@ class Faults:
         self._withdraw_doubtful()
         if verdict and verdict.blame is not Blame.TRANSIENT:
             with suppress(NoReference, RuntimeError, OSError, MemoryError):
-                told["example"] = str(save_call(check, self._journal.folder, number))
+                told["saved_call"] = str(save_call(check, self._journal.folder, number))
         self._tell(told, verdict, number)
 
     def not_finite(self, origin: Origin, reached: str) -> None:

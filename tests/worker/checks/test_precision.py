@@ -2,20 +2,17 @@ import pytest
 import torch
 
 from runner.core.contract import Failure
-from runner.core.trusted import is_trusted
 from runner.testing import faulty, run_check
-from runner.worker.pytorch.modes import Ops
+from runner.worker.faults.replacing import replacing
 
 
 def lowered(name, dtype, when=lambda: True):
     """float32 operands of this op are rounded to `dtype`. fp16 has the significand of TF32."""
 
-    def run(op, args, kwargs):
-        if op.overloadpacket.__name__ == name and args[0].dtype == torch.float32 and when() and not is_trusted():
-            args = (*(operand.to(dtype).float() for operand in args[:2]), *args[2:])
-        return op(*args, **kwargs)
+    def wrong(op, *args, **kwargs):
+        return op(*(operand.to(dtype).float() for operand in args[:2]), *args[2:], **kwargs)
 
-    return Ops(run)
+    return replacing(name, wrong, lambda first, *_, **__: first.dtype == torch.float32 and when())
 
 
 def refusing(error):

@@ -6,8 +6,8 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import torch
 
+from runner.worker.faults.replacing import replacing
 from runner.worker.pytorch import compat
-from runner.worker.pytorch.modes import Ops
 from runner.worker.verify.checker.mode import OpChecker
 from runner.worker.verify.op.arguments import named_results
 from runner.worker.verify.op.traits import traits_of
@@ -27,13 +27,12 @@ def wrong_ops(work, fault=None):
 def spoiling(name, change, result=0):
     """`change` alters that result of the op in place."""
 
-    def run(op, args, kwargs):
+    def wrong(op, /, *args, **kwargs):
         returned = op(*args, **kwargs)
-        if op.overloadpacket.__name__ == name:
-            change(list(named_results(traits_of(op), args, kwargs, returned).values())[result])
+        change(list(named_results(traits_of(op), args, kwargs, returned).values())[result])
         return returned
 
-    return Ops(run)
+    return replacing(name, wrong)
 
 
 @contextmanager

@@ -59,7 +59,7 @@ def test_a_fault_in_one_late_call_is_transient(watched, op, settings):
     x, calls = torch.randn(8, 8), count()
     with faulty(op, lambda result: result * (1 + (next(calls) == 20))):
         fault = only_fault(watched(lambda: [(x @ x).sin() for _ in range(30)], **settings))
-    assert (fault.op, fault.blame, fault.example) == (f"aten.{op}", "transient", "")
+    assert (fault.op, fault.blame, fault.saved_call) == (f"aten.{op}", "transient", "")
 
 
 def test_one_wrong_element_of_a_large_product_is_found_by_its_checksum(watched):

@@ -20,8 +20,8 @@ def exit_code(script):
 def script_for(watched, job, fault):
     with fault():
         (found,) = watched(job).faults
-        reproducer.main(found.example, str(found.error))
-        script = Path(found.example).with_suffix(".py").read_text(encoding="utf-8")
+        reproducer.main(found.saved_call, str(found.error))
+        script = Path(found.saved_call).with_suffix(".py").read_text(encoding="utf-8")
         assert exit_code(script) == 1
     assert exit_code(script) == 0
     assert set(re.findall(r"^(?:import|from) (\w+)", script, re.MULTILINE)) <= {"sys", "math", "torch"}

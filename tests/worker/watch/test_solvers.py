@@ -47,8 +47,8 @@ def test_a_result_with_one_right_value_gets_a_reproducer(watched, op, work, resu
 def test_wrong_eigenvectors_get_no_reproducer_and_no_complaint(watched):
     with in_single_precision("_linalg_eigh", 1)():
         (fault,) = watched(lambda: linalg.eigh(torch.randn(6, 6))).faults
-        assert reproducer.main(fault.example, str(fault.error)) == 0
-    assert Path(fault.example).with_suffix(DECLINED).exists()
+        assert reproducer.main(fault.saved_call, str(fault.error)) == 0
+    assert Path(fault.saved_call).with_suffix(DECLINED).exists()
     reproducers = Reproducers("")
     assert (reproducers._keep([fault], last_try=True), reproducers.troubles) == ("", {})
 
@@ -57,7 +57,7 @@ def test_wrong_eigenvectors_get_no_reproducer_and_no_complaint(watched):
 def test_a_wrong_sparse_op_is_blamed_without_trouble(watched, op):
     with in_single_precision(op)():
         findings = watched(lambda: getattr(test_sparse.coo(), op)(3), keep_calls=True)
-    assert ([(fault.blame, fault.example) for fault in findings.faults], findings.troubles) == ([("kernel", "")], {})
+    assert ([(fault.blame, fault.saved_call) for fault in findings.faults], findings.troubles) == ([("kernel", "")], {})
 
 
 def test_a_sparse_op_that_is_wrong_once_is_transient(watched):

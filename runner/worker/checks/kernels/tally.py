@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from runner.core.contract import Context
 from runner.core.reasons.excuses import Cause, WhyNot
 from runner.worker.backends import Backend
-from runner.worker.checks.kernels.report_faults import report_faults
-from runner.worker.verify.checker import OpTally
+from runner.worker.verify.checker import OpTally, report_faults
 
 # The reason for a refusal is cut to this many characters.
 MAX_REASON_LENGTH = 160

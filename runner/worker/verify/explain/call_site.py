@@ -17,6 +17,7 @@ from runner.worker.pytorch import compat
 TORCH_FOLDER = str(Path(torch.__file__).parent)
 RUNNER_FOLDER = str(PACKAGE)
 BUILT_IN_MODELS = str(PACKAGE / "worker" / "models" / "builtin.py")
+WORKER_MAIN = str(PACKAGE / "worker" / "main.py")
 STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
 # Installed packages count as the user's code, though their folder may lie inside that of the standard library.
 PACKAGE_FOLDERS = ("site-packages", "dist-packages")
@@ -99,7 +100,7 @@ def _site_on_stack(with_modules: bool = True) -> CallSite:
             elif function == "forward" and not torch_line:
                 torch_line = file, frame.f_lineno
         elif file.startswith(RUNNER_FOLDER) and file != BUILT_IN_MODELS:
-            if modules:  # This frame is the check that called the model.
+            if modules or file == WORKER_MAIN:  # What is further out only called the model, or started the worker.
                 break
         elif not user_line and (not file.startswith(STANDARD_LIBRARY) or any(part in file for part in PACKAGE_FOLDERS)):
             user_line = file, frame.f_lineno

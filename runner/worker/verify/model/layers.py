@@ -29,7 +29,7 @@ from runner.worker.verify.whole_pass import Limits, judge_pass
 
 # A layer can run alone only on arguments of these types. An object such as a cache would carry one run into the next.
 STATELESS = (Tensor, int, float, str, type(None), torch.dtype)
-# The search for the layer of a failure ends after this many seconds.
+# The search for the layer of a failure ends after this many seconds. `runner selftest` sets 0, for no search.
 SEARCH_SECONDS = 30
 
 
@@ -66,6 +66,8 @@ class _LayerCall:
 
 def find_wrong_layer(backend: Backend, model: Model, options: PassOptions) -> tuple[list[Layer], Location]:
     """Checks layers, the innermost first, until one is wrong. Returns those that it checked, and what it found."""
+    if not SEARCH_SECONDS:
+        return [], Location("")
     layers: list[Layer] = []
     deadline = time.monotonic() + SEARCH_SECONDS
     try:

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from runner.core.trusted import is_trusted
 from runner.worker.backends import open_backend
 from runner.worker.checks.kernels.families import table
 from runner.worker.checks.kernels.sweep import Sweep
 from runner.worker.pytorch.dtypes import PRECISIONS
-from runner.worker.pytorch.modes import Ops
 
 
 def swept(ops, dtype="fp32", during=None, seed=0, target="cpu"):
@@ -33,17 +31,6 @@ def caught(family, name, dtype, fault):
     sweep = swept(ops_named(family, name, dtype), dtype, fault)
     assert list(sweep.failures) == [name]
     return sweep.failures[name]
-
-
-def replacing(name, wrong, when=lambda *args, **kwargs: True):
-    """`wrong(op, *args, **kwargs)` runs in place of the ATen op `name`, on the calls that `when` picks."""
-
-    def run(op, args, kwargs):
-        if op.overloadpacket.__name__ == name and not is_trusted() and when(*args, **kwargs):
-            return wrong(op, *args, **kwargs)
-        return op(*args, **kwargs)
-
-    return Ops(run)
 
 
 def spoiling(change, which=0):

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from runner.core.contract import Failure, Skip
-from runner.core.trusted import is_trusted
 from runner.testing import faulty, run_check
 from runner.worker.checks.kernels.families import FAMILIES
+from runner.worker.faults.replacing import replacing
 from runner.worker.pytorch.modes import Ops
 from tests.support import ROOT
 
@@ -17,12 +17,10 @@ def kernels(family="embedding", dtype="fp32", **entry):
 
 
 def raising(error, name=None):
-    def run(op, args, kwargs):
-        if not is_trusted() and name in (None, op.overloadpacket.__name__):
-            raise error
-        return op(*args, **kwargs)
+    def wrong(*args, **kwargs):
+        raise error
 
-    return Ops(run)
+    return replacing(name, wrong)
 
 
 def test_the_schema_offers_every_family_by_default():

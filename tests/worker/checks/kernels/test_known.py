@@ -19,11 +19,12 @@ from runner.worker.backends.mps import Mps
 from runner.worker.backends.rocm import Rocm
 from runner.worker.checks.kernels.families import FAMILIES, table
 from runner.worker.checks.kernels.sweep import Sweep, variants
+from runner.worker.faults.replacing import replacing
 from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.pytorch.modes import Ops
 from runner.worker.verify.checker.known_faults import platform_of
 from tests.support import ROOT
-from tests.worker.checks.kernels.planted import ops_named, poison, replacing, spoiling, swept
+from tests.worker.checks.kernels.planted import ops_named, poison, spoiling, swept
 
 DTYPES = ("fp32", "bf16", "fp16")
 

@@ -9,8 +9,9 @@ from runner.worker.backends import open_backend
 from runner.worker.checks.kernels.families import FAMILIES, table
 from runner.worker.checks.kernels.reference import SampleReference
 from runner.worker.checks.kernels.table import Kind, Op, Sample
+from runner.worker.faults.replacing import replacing
 from runner.worker.pytorch.dtypes import PRECISIONS
-from tests.worker.checks.kernels.planted import ops_named, replacing, swept
+from tests.worker.checks.kernels.planted import ops_named, swept
 
 HALVES = ["bf16", "fp16"]
 

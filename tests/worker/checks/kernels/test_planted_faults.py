@@ -10,6 +10,7 @@ from runner.core.trusted import is_trusted
 from runner.worker.backends import open_backend
 from runner.worker.checks.kernels.families import FAMILIES, table
 from runner.worker.checks.kernels.sweep import variants
+from runner.worker.faults.replacing import replacing
 from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.pytorch.modes import Ops
 from tests.worker.checks.kernels.planted import (
@@ -22,7 +23,6 @@ from tests.worker.checks.kernels.planted import (
     offset,
     one_element,
     poison,
-    replacing,
     scale,
     spoiling,
     transposed,

@@ -5,12 +5,12 @@ import torch
 from torch.nn import functional
 
 from runner.core.trusted import is_trusted
+from runner.worker.faults.replacing import replacing
 from runner.worker.pytorch.modes import Ops
 from tests.worker.checks.kernels.planted import (
     as_if_contiguous,
     caught,
     one_element,
-    replacing,
     scale,
     spoiling,
 )

@@ -6,7 +6,8 @@ from runner.testing import faulty
 from runner.worker.backends.cpu import Cpu
 from runner.worker.backends.refusal import is_refusal
 from runner.worker.checks.kernels.table import Op, Sample
-from tests.worker.checks.kernels.planted import ops_named, replacing, swept
+from runner.worker.faults.replacing import replacing
+from tests.worker.checks.kernels.planted import ops_named, swept
 
 FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 NO_PLAN = "cuDNN Frontend error: [cudnn_frontend] Error: No execution plans support the graph."

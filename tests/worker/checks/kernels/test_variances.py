@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.worker.checks.kernels.planted import caught, ops_named, replacing, swept
+from runner.worker.faults.replacing import replacing
+from tests.worker.checks.kernels.planted import caught, ops_named, swept
 
 MOMENTS = ["var", "std", "var_mean", "std_mean"]
 NORMS = {
