@@ -25,14 +25,7 @@ from runner.worker.verify.compare.exact import (
 )
 from runner.worker.verify.compare.excuses import Excuse, apply_excuses
 from runner.worker.verify.compare.measures import Comparison, Excused, Measure, defect, within, worst
-from runner.worker.verify.compare.outliers import (
-    MASK_SIZE,
-    OUTLIER_RATIO,
-    bins_of,
-    exponent_counts,
-    median_of,
-    without_outliers,
-)
+from runner.worker.verify.compare.outliers import MASK_SIZE, OUTLIER_RATIO, outlier_cutoffs
 from runner.worker.verify.compare.sizes import CHUNK, Size, size_of, sizes_of
 
 __all__ = [
@@ -52,17 +45,15 @@ __all__ = [
     "Unequal",
     "apply_excuses",
     "as_real",
-    "bins_of",
     "compare",
     "defect",
     "differing",
     "error_size",
-    "exponent_counts",
     "finite",
     "measure",
     "measure_each",
     "measure_exactly",
-    "median_of",
+    "outlier_cutoffs",
     "position",
     "same_bits",
     "same_tensors",
@@ -71,6 +62,5 @@ __all__ = [
     "sizes_of",
     "unequal",
     "within",
-    "without_outliers",
     "worst",
 ]

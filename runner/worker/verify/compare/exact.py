@@ -1,32 +1,31 @@
-"""Comparing tensors that must be equal, with no rounding between them."""
+"""Compares tensors that must be equal, by value or bit for bit."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from runner.core.trusted import trusted
 
-WHOLE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
 class Unequal:
-    """How many elements differ, and one of them."""
+    """The number of elements in which two tensors differ, and one example."""
 
     count: int
     total: int
-    at: int  # in the flattened tensor
+    at: int  # The example's position in the flattened tensor.
     index: list[int]
-    found: Any
-    expected: Any
+    found: float
+    expected: float
 
     @classmethod
     def among(cls, bad: Tensor, found: Tensor, expected: Tensor, at: int | None = None) -> "Unequal":
-        """Of the elements that `bad` marks: the first, unless `at` picks another."""
+        """Counts the elements that `bad` marks. The example is the first of them, unless `at` picks another."""
         at = int(bad.flatten().byte().argmax()) if at is None else at
         index = position(at, bad)
         values = (tensor[tuple(index)].item() for tensor in (found, expected))
@@ -41,7 +40,7 @@ class Unequal:
 
 @trusted()
 def unequal(found: Tensor, expected: Tensor) -> Unequal | None:
-    """By value, for tensors of one shape on the CPU. A NaN equals a NaN, and 0.0 equals -0.0."""
+    """Returns how two CPU tensors of one shape differ by value, or None. A NaN equals a NaN, and 0.0 equals -0.0."""
     if found.dtype == expected.dtype and same_bits(found, expected):
         return None
     bad = differing(found, expected)
@@ -49,38 +48,43 @@ def unequal(found: Tensor, expected: Tensor) -> Unequal | None:
 
 
 def differing(found: Tensor, expected: Tensor) -> Tensor:
+    """Marks the elements whose values differ. A NaN equals a NaN."""
     return (found != expected) & ~(found.isnan() & expected.isnan())
 
 
 @trusted()
 def same_bits(first: Tensor, second: Tensor) -> bool:
-    """Unlike `torch.equal`, this tells 0.0 from -0.0 and finds a NaN equal to itself."""
+    """Returns whether two tensors are identical. Unlike in `torch.equal`, 0.0 is not -0.0, and a NaN equals itself."""
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
     first, second = as_real(first), as_real(second)
-    return torch.equal(first.view(WHOLE[first.itemsize]), second.view(WHOLE[first.itemsize]))
+    bits = INTEGER_OF_SIZE[first.itemsize]
+    return torch.equal(first.view(bits), second.view(bits))
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
+    """Returns whether two tensors have the same shape and values, on any device and in any dtype."""
     return first.shape == second.shape and not unequal(as_real(first), as_real(second))
 
 
 def same_tensors(
     first: dict[str, Tensor], second: dict[str, Tensor], same: Callable[[Tensor, Tensor], bool] = same_values
 ) -> bool:
+    """Returns whether two dicts have the same names, and tensors for which `same` is true."""
     return first.keys() == second.keys() and all(same(tensor, second[name]) for name, tensor in first.items())
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    """On the CPU, dense and real."""
+    """Returns the tensor dense and on the CPU. A complex one gets a last axis for its real and imaginary parts."""
     tensor = tensor.detach().cpu().to_dense().resolve_neg()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def position(flat: int, tensor: Tensor) -> list[int]:
-    """The index of the element that stands at `flat` once the tensor is flattened."""
+    """Converts a position in the flattened tensor to an index for each axis."""
     return [flat // math.prod(tensor.shape[axis + 1 :]) % size for axis, size in enumerate(tensor.shape)]
 
 
 def finite(tensor: Tensor) -> Tensor:
+    """Returns a copy with zeros in place of NaN and infinity."""
     return tensor.nan_to_num(nan=0, posinf=0, neginf=0)

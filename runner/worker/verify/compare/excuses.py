@@ -1,4 +1,4 @@
-"""The one place where a measured mismatch is withdrawn.
+"""Withdraws a measured mismatch that something other than a fault explains. No other code does so.
 
 An excuse explains some elements of one result, or an error of all of them up to a stated size. The elements that it
 does not explain are judged again by themselves. Each excuse that was used stays on the measure, and so is reported.
@@ -15,11 +15,14 @@ from runner.worker.verify.compare.measures import Excused, Measure, within
 
 @dataclass(frozen=True)
 class Excuse:
-    """With neither `elements` nor `up_to`, it explains what has no size: inputs that changed, or a known exception."""
+    """A reason why some of a result's error is no fault.
+
+    With neither `elements` nor `up_to` it explains any mismatch, as for inputs that changed or a known exception.
+    """
 
     why: WhyNot
-    elements: Tensor | None = None  # true for each element whose error it explains
-    up_to: ErrorSize | None = None  # the largest error of the whole result that it explains
+    elements: Tensor | None = None  # Marks each element whose error the excuse explains.
+    up_to: ErrorSize | None = None  # The largest error of the whole result that the excuse explains.
 
     def explains_all_of(self, wrong: Measure) -> bool:
         if self.elements is not None:
@@ -32,7 +35,7 @@ def apply_excuses(
 ) -> Measure:
     """Returns the measure of what no excuse explains. `judge_without` measures the result without the marked elements.
 
-    The excuses are only read while there is a mismatch, so they may be worked out one at a time.
+    `excuses` is read only while a mismatch remains, so a generator can put off computing the costly ones.
     """
     if measure.ok:
         return measure

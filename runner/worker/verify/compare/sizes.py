@@ -1,9 +1,8 @@
-"""The size of a tensor, whole and without its outliers, which is what its errors are relative to."""
+"""Measures the size of a tensor, whole and without its outliers. Errors are relative to that size."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,72 +11,83 @@ from runner.core.trusted import trusted
 from runner.worker.verify.compare import outliers
 from runner.worker.verify.compare.exact import as_real
 
-CHUNK = 2**15  # elements held in float64 at a time: few enough for the cache, and for torch to use one thread
-ROWS = 2**18  # elements in the rows that are read together
+# This many elements are upcast to float64 at a time: few enough to fit the cache, and for torch to use one thread.
+CHUNK = 2**15
+# A large tensor is read in groups of rows that hold about this many elements, since a lazy one computes them on demand.
+ROWS = 2**18
 # Functions such as GELU have an absolute error of about this in float32, however small their result is. It is allowed
 # for where a tensor is judged without its outliers, and shrinks with a tensor whose values are all under 1.
-TAIL_ERROR = 2.0**-20
-# A model's `finfo(x.dtype).min` is past this in the reference. It is a mask, and matches that of any other dtype.
-ENDLESS = 1e150
+SMALL_VALUE_ERROR = 2.0**-20
+# A model's `finfo(x.dtype).min` is beyond this magnitude in the float64 reference. Such a value is a mask, and matches
+# the mask of any other dtype.
+FLOAT64_MASK = 1e150
 # Small elements inherit error from larger ones. Unless they are a tensor's bulk, their limit is this many times wider.
-INHERITED = 4
+INHERITED_ERROR_FACTOR = 4
 
 
 @dataclass(frozen=True)
 class Size:
-    """What errors are relative to: an L2 norm and a largest magnitude, of a tensor or of its smaller elements."""
+    """The L2 norm and the largest magnitude of a tensor, or of the elements under its outliers."""
 
     norm: float
     peak: float
-    below: float = math.inf  # only elements whose right value is smaller than this are compared
-    allowed: float = 0.0  # an absolute error that does not count
-    bulk: bool = True  # they are most of the elements, a mask aside, and would hardly count in the whole tensor
+    below: float = math.inf  # Only the elements whose right value is smaller than this are compared.
+    allowed: float = 0.0  # An absolute error up to this does not count.
+    bulk: bool = True  # These are most of the unmasked elements, and the outliers dwarf them.
 
 
 @trusted()
 def sizes_of(tensor: Tensor) -> list[Size]:
-    """The size of the whole tensor, and then that of what is left each time that its outliers are taken away."""
-    whole, counts = Size(0, 0), torch.zeros(outliers.EXPONENTS, dtype=torch.int64)
-    for _, chunk in chunks_of(as_real(tensor)):
-        whole = _grown(whole, chunk)
+    """Returns the size of the whole tensor, and then the size of what is left each time that outliers are removed."""
+    whole = Size(0, 0)
+    counts = torch.zeros(outliers.EXPONENTS, dtype=torch.int64)
+    for _, (chunk,) in chunks_of(as_real(tensor)):
+        whole = _including(whole, chunk)
         counts += outliers.exponent_counts(chunk)
-    bins = [each for each in outliers.bins_of(counts) if each.top < ENDLESS]
+    bins = [each for each in outliers.bins_of(counts) if each.top < FLOAT64_MASK]
+    return [whole, *_sizes_without_outliers(whole, bins)]
+
+
+def _sizes_without_outliers(whole: Size, bins: list[outliers.Bin]) -> Iterator[Size]:
+    if not bins:
+        return
     unmasked = [each for each in bins if each.top <= outliers.MASK_SIZE] or bins
-    allowed = TAIL_ERROR * min(1, unmasked[-1].top) if bins else 0
-    sizes, bins = [whole], [each for each in bins if each.top > allowed]  # smaller values are as good as zero
-    ordinary = outliers.count_of([each for each in unmasked if each.top > allowed])
+    allowed = SMALL_VALUE_ERROR * min(1, unmasked[-1].top)
+    bins = [each for each in bins if each.top > allowed]  # Smaller values are as good as zero.
+    unmasked_count = outliers.count_of([each for each in unmasked if each.top > allowed])
     for rest in outliers.without_outliers(bins):
         count, rms, top = outliers.count_of(rest), outliers.rms_of(rest), rest[-1].top
-        bulk = 2 * count > ordinary and outliers.OUTLIER_RATIO * rms < outliers.rms_of(bins)
-        size = Size(rms * math.sqrt(count), top, top, allowed, bulk)
-        if bulk or INHERITED * size.norm < whole.norm or INHERITED * top < whole.peak:
-            sizes.append(size)
-    return sizes
+        bulk = 2 * count > unmasked_count and outliers.OUTLIER_RATIO * rms < outliers.rms_of(bins)
+        norm = rms * math.sqrt(count)
+        # A size is of use only if it makes a limit tighter than that of the whole tensor.
+        if bulk or INHERITED_ERROR_FACTOR * norm < whole.norm or INHERITED_ERROR_FACTOR * top < whole.peak:
+            yield Size(norm, peak=top, below=top, allowed=allowed, bulk=bulk)
 
 
 @trusted()
 def size_of(tensor: Tensor) -> Size:
-    """Of its finite elements, but for the masks that only float64 holds."""
+    """Returns the size of a tensor's finite elements, without the masks that only float64 can hold."""
     size = Size(0, 0)
-    for _, chunk in chunks_of(as_real(tensor)):
-        size = _grown(size, chunk)
+    for _, (chunk,) in chunks_of(as_real(tensor)):
+        size = _including(size, chunk)
     return size
 
 
-def _grown(size: Size, chunk: Tensor) -> Size:
-    if not math.isfinite(square := float(chunk.dot(chunk))):
-        chunk = chunk.where(chunk.abs() < ENDLESS, 0)
+def _including(size: Size, chunk: Tensor) -> Size:
+    square = float(chunk.dot(chunk))
+    if not math.isfinite(square):
+        chunk = chunk.where(chunk.abs() < FLOAT64_MASK, 0)
         square = float(chunk.dot(chunk))
     lowest, highest = chunk.aminmax()
     return Size(math.sqrt(size.norm**2 + square), max(size.peak, -float(lowest), float(highest)))
 
 
-def chunks_of(*tensors: Tensor) -> Iterator[tuple[Any, ...]]:
-    """Where each chunk starts, and that chunk of each tensor in float64. A lazy tensor is read some rows at a time."""
+def chunks_of(*tensors: Tensor) -> Iterator[tuple[int, list[Tensor]]]:
+    """Yields the flat index at which each chunk starts, and that chunk of each tensor in float64."""
     count = tensors[0].numel()
     rows = len(tensors[0]) if count > ROWS else 1
     step = max(1, ROWS * rows // max(count, 1))
     for row in range(0, rows, step):
         flat = [(tensor[row : row + step] if rows > 1 else tensor).contiguous().view(-1) for tensor in tensors]
         for start in range(0, len(flat[0]), CHUNK):
-            yield row * count // rows + start, *(values[start : start + CHUNK].double() for values in flat)
+            yield row * count // rows + start, [values[start : start + CHUNK].double() for values in flat]

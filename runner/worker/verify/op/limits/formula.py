@@ -1,8 +1,8 @@
-"""One rule for the error of every op, from the dtype, the length of its sums and the size of their terms."""
+"""Applies the three tests to one result of an op. The package's docstring gives the formulas and their constants."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,224 +12,254 @@ from runner.worker.verify.compare import (
     WITHOUT_OUTLIERS,
     Measure,
     Unequal,
-    bins_of,
     defect,
-    differing,
-    exponent_counts,
     finite,
     measure_exactly,
-    median_of,
+    outlier_cutoffs,
     within,
-    without_outliers,
     worst,
 )
+from runner.worker.verify.op.limits.errors import Errors, l2_norm
 from runner.worker.verify.op.limits.sensitivity import Kind, OpReference, Sensitivity
 
-MARGIN = 3  # how many times the modelled error a healthy kernel may have
-FLOAT32 = 2.0**-24  # kernels of every dtype compute in float32
-ALGORITHM = 48  # roundings of float32 for fast transcendentals and for Winograd and FFT convolutions; TF32 costs 5,000
-TRUNCATION = 32  # tensor cores truncate as they add, which loses a rounding of float32 for about this many terms
-TAIL = 2  # the worst error of a chain of roundings lies further out than the worst of a few even nudges
-SPLIT = 256  # a longer sum may be split into parts, each of which is rounded to the dtype
-SCALE = 1.75  # roundings that may all err the same way, such as that of a constant; 1% is 2.56 roundings of bf16
-SIGMAS = 6  # standard deviations that chance may add to the scale
-HOPELESS, MANY = 2, 4096  # two draws settle it for a result that is so many times its limit and has so many elements
-ORDINARY = 3  # how far an op with no cancellation moves when its operands and its result all move by 1
-LONGEST_CHAIN = 2.5  # roundings of error that adding term by term may cost
-LARGE = 2**15  # elements, from which it pays to ask first whether each is rounded correctly
-STEEP = 8  # an element that moves so many times as far as the op's operands must not set the limit of the others
-FINE = 1e-3  # of an ordinary element: outliers that leave it so tight a limit, as in float32, do no harm
-CLEAR = 0.8  # an error under this share of a limit needs no better estimate of that limit
+MARGIN = 3  # A healthy kernel may have this many times the modelled error.
+FLOAT32 = 2.0**-24  # This is the unit roundoff of float32, in which kernels of every dtype compute.
+ALGORITHM = 48  # A kernel's algorithm may lose this many roundings of float32, however short its sums are.
+TRUNCATION = 32  # A tensor core loses one rounding of float32 for about this many terms.
+SPLIT_LENGTH = 256  # A longer sum may be split into parts, each of which is rounded to the dtype.
+MAX_ACCUMULATED_ROUNDINGS = 2.5  # Adding term by term in the result's dtype may cost this many roundings.
+TAIL_FACTOR = 2  # One element's error may be this many times what the largest shift predicts.
+SCALE_ROUNDINGS = 1.75  # This many roundings may err the same way in all elements.
+SCALE_SIGMAS = 6  # Chance may add this many standard deviations to the gain.
+WELL_CONDITIONED_SHIFT = 3  # An op without cancellation shifts this far: 1 for each of two operands and for its result.
+
+# The remaining constants are empirical, and decide how much work is done.
+# An error under this fraction of its limit needs no better estimate of that limit.
+CLEAR_PASS = 0.8
+# Two draws settle a failure if the error is this many times its limit, in a result of more than this many elements.
+CLEAR_FAILURE, CLEAR_FAILURE_ELEMENTS = 2, 4096
+# For a result of more elements than this, it saves time to ask first whether all of them are correctly rounded.
+FAST_PATH_ELEMENTS = 2**15
+# Outliers are harmless while the error that they allow is under this fraction of the median element, as in float32.
+HARMLESS_ERROR = 1e-3
+# In the passes without outliers, an element is also ill-conditioned if it shifts by this many times its size.
+OUTLIER_SHIFT = 8
 
 
 def measure_op(reference: OpReference, name: str, actual: Tensor, left_out: Tensor | None = None) -> Measure:
-    """Compare the result of this name, which has been read back from the device, but for the marked elements."""
+    """Compares the op's result `name`, which is on the CPU, with its reference. `left_out` marks elements to skip."""
     expected = reference.results[name]
     if actual.shape != expected.shape or not expected.is_floating_point() or not expected.numel():
         return measure_exactly(actual, expected, left_out=left_out)
-    large = expected.numel() > LARGE and actual.itemsize > 1  # float8 cannot be subtracted
-    if large and not any_nonzero(expected.to(actual.dtype, copy=True).sub_(actual)):
-        return within("exact", 0, 0)  # no result could be nearer
-    rounded = _Rounded(reference, actual, expected, left_out)
-    measure = rounded.defect or _judged(reference, name, rounded)
-    if measure.ok and measure.error and reference.is_single_op:  # with no error at all, no outlier can hide one
-        for _ in rounded.ever_fewer_outliers():
-            if not (rest := _judged(reference, name, rounded, steepest=STEEP)).ok:
+    if expected.numel() > FAST_PATH_ELEMENTS and _is_correctly_rounded(actual, expected):
+        return within("exact", 0, 0)
+
+    dtype = torch.finfo(actual.dtype)
+    errors = Errors.of(actual, expected, left_out, may_overflow_above=dtype.max * (1 - MARGIN * dtype.eps))
+    if errors.wrongly_not_finite:
+        return defect(errors.wrongly_not_finite.describe("are wrongly NaN, infinite or finite"))
+
+    judge = _Judge(reference, name, Unit.of(reference, dtype, expected.numel()))
+    measure = judge.measure(errors)
+    if measure.ok and measure.error and reference.is_single_op:  # If there is no error at all, no outlier hides one.
+        for rest in judge.measures_without_outliers(errors):
+            if not rest.ok:
                 return replace(rest, where=f"{WITHOUT_OUTLIERS}, {rest.where}")
     return measure
 
 
-def _judged(reference: OpReference, name: str, rounded: "_Rounded", steepest: float = math.inf) -> Measure:
-    """Sensitivity only widens the limit, and costs more references, so it is measured only while it could matter."""
-    measure = rounded.within(None)
-    if measure.severity <= CLEAR:
+@dataclass(frozen=True)
+class Unit:
+    """The error that rounding is modelled to cause in a result whose sensitivity is 1."""
+
+    roundoff: float  # The account calls this u.
+    inner: float
+    relative: float  # The account calls this `unit`.
+    absolute: float
+    pointwise: bool
+
+    @classmethod
+    def of(cls, reference: OpReference, dtype: torch.finfo, elements: int) -> "Unit":
+        # The gradient of a broadcast operand is a sum, even in a pointwise op.
+        terms = max((operand.numel() for operand in reference.operands), default=0) // elements
+        pointwise = reference.kind is Kind.POINTWISE and terms <= 1
+        length = 1 if pointwise else max(reference.length, terms)
+
+        roundoff = max(dtype.eps / 2, reference.inner_roundoff)
+        inner = FLOAT32 * (ALGORITHM + math.sqrt(length) + length / TRUNCATION) + reference.approximation
+        relative = roundoff * max(1, length / SPLIT_LENGTH) ** 0.125 + inner
+        if reference.accumulates:
+            relative = max(relative, roundoff * min(math.sqrt(length) / 4, MAX_ACCUMULATED_ROUNDINGS))
+        underflow = max(dtype.tiny * dtype.eps, torch.finfo(torch.float32).tiny)
+        known_error = reference.absolute + reference.absolute_roundings * roundoff
+        return cls(roundoff, inner, relative, underflow + known_error, pointwise)
+
+
+class _Judge:
+    """Runs the tests on one result, and measures as much of its sensitivity as the verdict needs."""
+
+    def __init__(self, reference: OpReference, name: str, unit: Unit) -> None:
+        self._reference = reference
+        self._name = name
+        self._unit = unit
+        self._needed_sensitivity = False
+
+    def measure(self, errors: Errors, steepest: float = math.inf) -> Measure:
+        """Returns the test that is closest to failing. `steepest` is that of `OpReference.sensitivities`."""
+        measure = _apply_tests(self._reference, self._unit, errors, None)
+        if measure.severity <= CLEAR_PASS:
+            return measure
+        self._needed_sensitivity = True
+        large = errors.expected.numel() > CLEAR_FAILURE_ELEMENTS
+        estimates = self._reference.sensitivities(self._name, self._unit.roundoff, errors.left_out, steepest)
+        for draw, sensitivity in enumerate(estimates):
+            widened = _apply_tests(self._reference, self._unit, errors, sensitivity)
+            if steepest == math.inf and widened.ok and sensitivity.mostly_ill_conditioned:
+                widened = replace(within("rounding swamps it", 0, 0), inconclusive=True)
+            if not (measure.ok and widened.inconclusive):  # A pass under a tighter limit stands.
+                measure = widened
+            # If some elements are ill-conditioned, the next draw may find more of them.
+            clearly_wrong = draw > 0 and large and widened.severity > CLEAR_FAILURE and not sensitivity.furthest
+            if widened.severity <= CLEAR_PASS or clearly_wrong:
+                break
         return measure
-    for draw, sensitivity in enumerate(reference.sensitivities(name, rounded.roundoff, rounded.left_out, steepest)):
-        widened = rounded.within(sensitivity)
-        if steepest == math.inf and widened.ok and sensitivity.mostly_ill_conditioned:
-            widened = replace(within("rounding swamps it", 0, 0), inconclusive=True)
-        measure = measure if measure.ok and widened.inconclusive else widened
-        # Where some elements are swamped, the next draw may find more.
-        hopeless = draw and widened.severity > HOPELESS and rounded.count > MANY and not sensitivity.furthest
-        if widened.severity <= CLEAR or hopeless:
-            break
-    return measure
 
-
-def any_nonzero(tensor: Tensor) -> bool:
-    """As `any`, which takes four times as long for floats. A NaN counts."""
-    return any(tensor.aminmax()) if tensor.numel() and tensor.itemsize > 1 else bool(tensor.any())
-
-
-def any_ordinary(tensor: Tensor) -> bool:
-    """Whether it holds a finite value other than zero."""
-    if not tensor.numel() or tensor.itemsize == 1:
-        return any_nonzero(tensor)
-    ends = [float(end) for end in tensor.aminmax()]
-    return any(ends) if math.isfinite(sum(ends)) else any_nonzero(finite(tensor))
-
-
-class _Rounded:
-    """A result that rounding may have moved. It is judged element by element, as a whole, and by its scale."""
-
-    def __init__(self, reference: OpReference, actual: Tensor, expected: Tensor, left_out: Tensor | None) -> None:
-        self._reference, self._format = reference, torch.finfo(actual.dtype)
-        self._shown = actual, expected
-        self.roundoff = max(self._format.eps / 2, reference.inner_roundoff)
-        self.defect: Measure | None = None
-        self._kept: Tensor | None = None  # 0 where an element is rightly infinite, excused, or an outlier
-        self._tail: Tensor | None = None  # an absolute error that is allowed once outliers no longer cover it
-        self._widened = False  # whether sensitivity was needed
-        self._errors = actual.to(torch.float64, copy=True).sub_(expected)
-        if left_out is not None:
-            self._errors.masked_fill_(left_out, math.nan)
-        if not math.isfinite(self._errors.sum()):
-            found = actual.double()
-            # What is too large for the dtype is rightly infinite, and what is nearly so may be.
-            top = self._format.max
-            overflows = found.isinf() & (expected * found.sign() > top * (1 - MARGIN * self._format.eps))
-            bad = ~self._errors.isfinite() & differing(found, expected) & ~overflows
-            if (bad := bad if left_out is None else bad & ~left_out).any():
-                self.defect = defect(
-                    Unequal.among(bad, found, expected).describe("are wrongly NaN, infinite or finite")
-                )
-            self._kept = (kept := self._errors.isfinite()).double()
-            expected, self._errors = expected.where(kept, 0), finite(self._errors)
-        self._expected, self.count = expected, expected.numel()
-        self._norm = float(torch.linalg.vector_norm(expected))
-
-    @property
-    def left_out(self) -> Tensor | None:
-        return None if self._kept is None else self._kept == 0
-
-    def ever_fewer_outliers(self) -> Iterator[None]:
-        """Yields each time that what is left should be judged again, with its steepest elements set apart.
+    def measures_without_outliers(self, errors: Errors) -> Iterator[Measure]:
+        """Judges the result again without its most sensitive elements, and then without each group of large ones.
 
         A mask, a huge channel or one ill-conditioned row sets limits that would let all other elements be anything.
         """
-        if self._widened:
-            yield
-        bins = bins_of(exponent_counts(self._expected))
-        rms = whole = self._norm / math.sqrt(self.count)
-        for rest in without_outliers(bins):
-            allowed = MARGIN * (self.roundoff + FLOAT32 * ALGORITHM + self._reference.approximation) * rms
-            if allowed < FINE * median_of(rest):
+        if self._needed_sensitivity:
+            yield self.measure(errors, OUTLIER_SHIFT)
+        whole_rms = errors.rms
+        for cutoff, median in outlier_cutoffs(errors.expected):
+            if MARGIN * self._error_of_one_step() * errors.rms < HARMLESS_ERROR * median:
                 continue
-            self._tail = None if self._reference.proportional else self._tail_error(whole)
-            kept = self._expected.abs().lt_(rest[-1].top)  # as floats, since selecting is slower than multiplying
-            self._expected, self._errors = self._expected * kept, self._errors.mul_(kept)
-            self._kept = kept if self._kept is None else self._kept.mul_(kept)
-            self._norm = float(torch.linalg.vector_norm(self._expected))
-            rms = self._norm / math.sqrt(self.count)
-            yield
+            errors.drop_outliers(cutoff)
+            if self._reference.proportional:
+                yield self.measure(errors, OUTLIER_SHIFT)
+            else:
+                allowance = MARGIN * self._error_of_small_results(errors.expected.shape, whole_rms)
+                yield self.measure(errors.beyond(allowance), OUTLIER_SHIFT)
 
-    def _tail_error(self, rms: float) -> Tensor:
-        """An approximation, such as GELU's, is off by some roundings of float32 of 1 or of that element's operands.
+    def _error_of_one_step(self) -> float:
+        return self._unit.roundoff + FLOAT32 * ALGORITHM + self._reference.approximation
 
-        A loss is worked out in steps of its own dtype, so its roundings are those.
+    def _error_of_small_results(self, shape: torch.Size, whole_rms: float) -> Tensor:
+        """Returns the absolute error that an element may have however small it is, which the outliers had covered.
+
+        An approximation, such as GELU's, is off by some float32 roundings of 1 or of that element's operands. A loss
+        is computed in steps of its own dtype, so it is off by roundings of that dtype.
         """
-        reference, scale = self._reference, torch.ones((), dtype=torch.float64)
-        for operand in reference.operands if reference.kind is Kind.POINTWISE or reference.rounds_each_step else ():
-            if operand.is_floating_point() and operand.shape == self._expected.shape:
-                scale = scale.maximum(finite(operand.abs()))
+        reference = self._reference
+        size = torch.ones((), dtype=torch.float64)
+        if reference.kind is Kind.POINTWISE or reference.rounds_each_step:
+            for operand in reference.operands:
+                if operand.is_floating_point() and operand.shape == shape:
+                    size = size.maximum(finite(operand.abs()))
         if reference.rounds_each_step:
-            return (self.roundoff + FLOAT32 * ALGORITHM + reference.approximation) * scale
-        return (FLOAT32 * ALGORITHM + reference.approximation) * scale.clamp_max(rms)
+            return self._error_of_one_step() * size
+        return (FLOAT32 * ALGORITHM + reference.approximation) * size.clamp_max(whole_rms)
 
-    def within(self, sensitivity: Sensitivity | None) -> Measure:
-        reference, expected, errors = self._reference, self._expected, self._errors
-        count, norm = self.count, self._norm
-        self._widened |= sensitivity is not None
-        if self._tail is not None:
-            errors = errors - errors.clamp(-MARGIN * self._tail, MARGIN * self._tail)
-        shrinkage = max((tensor.numel() for tensor in reference.operands), default=0) // count
-        pointwise = reference.kind is Kind.POINTWISE and shrinkage <= 1  # a broadcast operand's gradient is a sum
-        length = 1 if pointwise else max(reference.length, shrinkage)
-        roundoff, computed = self.roundoff, FLOAT32 * (ALGORITHM + math.sqrt(length) + length / TRUNCATION)
-        computed += reference.approximation
-        unit = roundoff * max(1, length / SPLIT) ** 0.125 + computed
-        if reference.accumulates:
-            unit = max(unit, roundoff * min(math.sqrt(length) / 4, LONGEST_CHAIN))
-        quantum = max(self._format.tiny * self._format.eps, torch.finfo(torch.float32).tiny)  # underflow
-        quantum += (absolute := reference.absolute + reference.absolute_roundings * roundoff)
 
-        if sensitivity and sensitivity.ill_conditioned is not None and sensitivity.furthest:
-            allowed = errors.new_tensor(MARGIN * (unit * TAIL * sensitivity.furthest + quantum)).expand_as(errors)
-            if not (
-                ill_conditioned := self._each(
-                    errors.abs().mul_(sensitivity.ill_conditioned).div_(allowed), allowed, None
-                )
-            ).ok:
-                return ill_conditioned
-            expected, errors = (tensor.masked_fill(sensitivity.ill_conditioned, 0) for tensor in (expected, errors))
-            norm = float(torch.linalg.vector_norm(expected))
+def _apply_tests(reference: OpReference, unit: Unit, errors: Errors, sensitivity: Sensitivity | None) -> Measure:
+    if sensitivity and sensitivity.ill_conditioned is not None and sensitivity.furthest:
+        ill_conditioned = _test_ill_conditioned(unit, errors, sensitivity.ill_conditioned, sensitivity.furthest)
+        if not ill_conditioned.ok:
+            return ill_conditioned
+        errors = errors.without(sensitivity.ill_conditioned)
 
-        rms = norm / math.sqrt(count)
-        typical = floor = rms
-        sizes, whole, coherent = expected.abs(), rms, 0.0
+    each = _test_each_element(reference, unit, errors, sensitivity)
+    if not each.ok or not errors.norm:
+        return each
+    l2 = _test_l2_norm(unit, errors, sensitivity)
+    scale = _test_scale(reference, unit, errors, sensitivity, l2.error)
+    measure = worst(each, l2, scale)
+
+    widened = sensitivity or reference.absolute or reference.absolute_roundings
+    if reference.is_single_op and widened and measure.ok and min(l2.limit, scale.limit) >= USELESS_LIMIT:
+        return replace(measure, inconclusive=True)
+    return measure
+
+
+def _test_ill_conditioned(unit: Unit, errors: Errors, marked: Tensor, largest_shift: float) -> Measure:
+    limit = MARGIN * (unit.relative * TAIL_FACTOR * largest_shift + unit.absolute)
+    limits = errors.values.new_tensor(limit).expand_as(errors.values)
+    return _worst_element(errors, errors.values.abs().mul_(marked).div_(limits), limits)
+
+
+def _test_each_element(reference: OpReference, unit: Unit, errors: Errors, sensitivity: Sensitivity | None) -> Measure:
+    sizes = errors.expected.abs()
+    floor = errors.rms
+    if sensitivity:
+        floor = max(floor, sensitivity.typical, TAIL_FACTOR * float(sensitivity.each.max()))
+    if unit.pointwise:
+        floor = min(floor, max(reference.magnitude, 1))
         if sensitivity:
-            typical = max(rms, sensitivity.typical)
-            floor = max(typical, TAIL * float(sensitivity.each.max()))
-            whole, coherent = typical + sensitivity.rms, sensitivity.scale
-            if reference.normalises and rms:  # nudges cannot change its scale, but a kernel's rounded variance does
-                coherent = max(coherent, sensitivity.rms / rms - ORDINARY)
-        if pointwise:  # no element depends on the others, so the largest must not excuse the rest
-            floor = min(floor, max(reference.magnitude, 1))
-            sizes = sizes + sensitivity.each if sensitivity else sizes
+            sizes = sizes + sensitivity.each
+    limits = sizes.add_(floor).mul_(MARGIN * unit.relative).add_(MARGIN * unit.absolute)
+    relative_limit = MARGIN * unit.relative if reference.is_single_op else None
+    return _worst_element(errors, errors.values.div(limits).abs_(), limits, relative_limit)
 
-        allowed = sizes.add_(floor).mul_(MARGIN * unit).add_(MARGIN * quantum)
-        each = self._each(errors.div(allowed).abs_(), allowed, MARGIN * unit if reference.is_single_op else None)
-        if not each.ok or not norm:
-            return each
-        limit = MARGIN * (unit * whole + quantum) / rms
-        error, shares = float(torch.linalg.vector_norm(errors)) / norm, expected / norm
-        gain = float(torch.dot(errors.flatten(), shares.flatten())) / norm
-        # Independent errors average out of the scale, by the root of the number of elements that carry the result.
-        # The fewer they are, the less the rest of the error says of that, until the scale is not judged at all.
-        spread = SIGMAS * float(torch.linalg.vector_norm(shares.square_()))
-        chance = spread * math.sqrt(max(error**2 - gain**2, 0)) + spread**2 * abs(gain)
-        shared = math.hypot(SCALE * roundoff + chance, MARGIN * unit * coherent)
-        gain_limit = shared + MARGIN * (computed + quantum / rms)
-        gain_limit = gain_limit if spread < 1 else math.inf
-        if reference.is_single_op and not reference.is_fused_layer:
-            # However few its elements, one op is within a few roundings as a whole, unless its terms cancel.
-            alone = unit if reference.accumulates and spread >= 1 else roundoff + computed
-            gain_limit = min(gain_limit, MARGIN * (alone * max(1, 2 * (coherent - ORDINARY)) + quantum / rms))
-        scale = within(f"it is {1 + gain:.6g} times what it should be", abs(gain), gain_limit)
-        measure = worst(each, within("its relative L2 error is too large", error, limit), scale)
-        blind = (
-            reference.is_single_op
-            and (sensitivity or absolute)
-            and measure.ok
-            and min(limit, gain_limit) >= USELESS_LIMIT
-        )
-        return replace(measure, inconclusive=True) if blind else measure
 
-    def _each(self, scores: Tensor, allowed: Tensor, relative: float | None) -> Measure:
-        """The limit is that of the worst element or, if given, `relative`: the same as a share of its size."""
-        score, what = float(scores.amax()), "its worst element"
-        at = 0 if relative and score <= 1 else int(scores.argmax())  # which is slow
-        limit = relative or float(allowed.flatten()[at])
-        if score > 1:
-            what = Unequal.among(scores > 1, *self._shown, at).describe("are wrong", "worst")
-        return within(what, score * limit, limit)
+def _worst_element(errors: Errors, ratios: Tensor, limits: Tensor, relative_limit: float | None = None) -> Measure:
+    """Reports the element with the largest ratio of error to limit, in terms of `relative_limit` if that is given."""
+    ratio = float(ratios.amax())
+    if relative_limit and ratio <= 1:  # No position is needed, and `argmax` is slow.
+        return within("its worst element", ratio * relative_limit, relative_limit)
+    at = int(ratios.argmax())
+    limit = relative_limit or float(limits.flatten()[at])
+    what = "its worst element"
+    if ratio > 1:
+        what = Unequal.among(ratios > 1, *errors.whole, at).describe("are wrong", "worst")
+    return within(what, ratio * limit, limit)
+
+
+def _test_l2_norm(unit: Unit, errors: Errors, sensitivity: Sensitivity | None) -> Measure:
+    size = errors.rms
+    if sensitivity:
+        size = max(size, sensitivity.typical) + sensitivity.rms
+    limit = MARGIN * (unit.relative * size + unit.absolute) / errors.rms
+    return within("its relative L2 error is too large", l2_norm(errors.values) / errors.norm, limit)
+
+
+def _test_scale(
+    reference: OpReference, unit: Unit, errors: Errors, sensitivity: Sensitivity | None, l2_error: float
+) -> Measure:
+    direction = errors.expected / errors.norm
+    gain = float(torch.dot(errors.values.flatten(), direction.flatten())) / errors.norm
+    concentration = SCALE_SIGMAS * l2_norm(direction.square_())  # The account calls this c.
+    underflow = unit.absolute / errors.rms
+
+    scale_shift = sensitivity.scale if sensitivity else 0.0
+    if sensitivity and reference.normalises:
+        # A perturbation of the input cannot change the scale of a normalised result, but a rounded variance does.
+        scale_shift = max(scale_shift, sensitivity.rms / errors.rms - WELL_CONDITIONED_SHIFT)
+
+    limit = math.inf
+    if concentration < 1:
+        # The error that is not gain shows how much gain chance can cause, but less surely for fewer elements.
+        chance = concentration * math.sqrt(max(l2_error**2 - gain**2, 0)) + concentration**2 * abs(gain)
+        limit = math.hypot(SCALE_ROUNDINGS * unit.roundoff + chance, MARGIN * unit.relative * scale_shift)
+        limit += MARGIN * (unit.inner + underflow)
+    if reference.is_single_op and not reference.is_fused_layer:
+        # However few its elements, one op is within a few roundings as a whole, unless its terms cancel.
+        one_op = unit.relative if reference.accumulates and concentration >= 1 else unit.roundoff + unit.inner
+        cancellation = max(1, 2 * (scale_shift - WELL_CONDITIONED_SHIFT))
+        limit = min(limit, MARGIN * (one_op * cancellation + underflow))
+    return within(f"it is {1 + gain:.6g} times what it should be", abs(gain), limit)
+
+
+def _is_correctly_rounded(actual: Tensor, expected: Tensor) -> bool:
+    if actual.itemsize == 1:  # torch cannot subtract float8.
+        return False
+    difference = expected.to(actual.dtype, copy=True).sub_(actual)
+    return not any(difference.aminmax())  # For floats this is four times as fast as `Tensor.any`. A NaN counts.
+
+
+def any_ordinary(tensor: Tensor) -> bool:
+    """Returns whether a tensor holds a finite value other than zero."""
+    if not tensor.numel() or tensor.itemsize == 1:
+        return bool(tensor.any())
+    ends = [float(end) for end in tensor.aminmax()]
+    return any(ends) if math.isfinite(sum(ends)) else any(finite(tensor).aminmax())

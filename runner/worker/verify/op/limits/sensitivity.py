@@ -1,11 +1,11 @@
-"""What one op should give, from float64 on the CPU, and how far rounding alone can move that."""
+"""Runs an op's float64 reference, and measures by random perturbation how far rounding can move its results."""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,15 +16,22 @@ from runner.worker.pytorch.modes import Ops
 from runner.worker.verify.compare import finite
 from runner.worker.verify.references import IN_FLOAT32
 
-DRAWS = 8
-PERTURBATION = 1e-9  # small enough for every op to be linear, and large enough for float64 to resolve
-JUMP = 1e-3  # a result that a nudge moves by this share has crossed a discontinuity, which is not rounding
-FAR = 0.05  # of its size: an element that a nudge moves further is not linear in the rounding of its inputs
-WIDE = (torch.float64, torch.complex128)
-SWAMPED = 0.1  # of its size: an element that one rounding of everything moves further is not judged
-STEEP = 2  # times its size: the most that an element which is rounded once is taken to move
-FLOAT32_STEPS = 2.0**-19  # what the steps inside a float32 kernel may lose
-FEW = 64  # a result with fewer elements may be small by chance
+# A perturbation of this relative size is small enough for every op to be linear, and large enough for float64 to see.
+PERTURBATION = 1e-9
+
+# The remaining constants are empirical. The size of an element is its magnitude plus the RMS of its tensor.
+DRAWS = 8  # The reference is perturbed at most this many times.
+FEW = 64  # A result of fewer elements may be small by chance.
+# An element is ill-conditioned if one rounding of every value can move it by this fraction of its size.
+ILL_CONDITIONED_ERROR = 0.1
+# An element that a perturbation moves by this fraction of the largest element (or of 1) has crossed a discontinuity.
+JUMP_OF_PEAK = 1e-3
+# An element that a perturbation moves by this fraction of its own size is not linear in the rounding of its inputs.
+JUMP_OF_SIZE = 0.05
+# The steps inside a kernel that computes in float32 may lose this fraction of a value.
+FLOAT32_STEPS = 2.0**-19
+# Rounding such a kernel's result to a shorter dtype counts as a shift of at most this many times an element's size.
+FINAL_ROUNDING_SHIFT = 2
 
 Results = dict[str, Tensor]
 
@@ -39,159 +46,225 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """How far a result moves when each operand and intermediate value moves by a random share of up to 1."""
+    """How far a result moved under perturbation. A shift is such a movement, divided by the perturbation's size."""
 
-    each: Tensor  # the furthest that each element moved
-    rms: float
-    scale: float  # the most that the result as a whole grew or shrank, relatively
-    typical: float  # the result's root mean square on other operands of the same kind, if it has few elements
-    ill_conditioned: Tensor | None = (
-        None  # the elements that move far more than the others, and have a limit of their own
-    )
-    furthest: float = 0.0  # that any of those moved
+    each: Tensor  # The largest shift of each element.
+    rms: float  # The largest RMS of one draw's shifts.
+    scale: float  # The largest relative shift of the result as a whole, by which it grew or shrank.
+    typical: float  # For a result of few elements, its largest RMS on other operands of the same kind.
+    ill_conditioned: Tensor | None = None  # Marks the elements that get a limit of their own. The above omit them.
+    furthest: float = 0.0  # The largest shift of an ill-conditioned element.
 
     @property
     def mostly_ill_conditioned(self) -> bool:
-        return (
-            self.ill_conditioned is not None
-            and 2 * int(self.ill_conditioned.count_nonzero()) > self.ill_conditioned.numel()
-        )
+        marked = self.ill_conditioned
+        return marked is not None and 2 * int(marked.count_nonzero()) > marked.numel()
 
 
 class OpReference:
-    """A subclass says how to run the op on float64 operands, which it must leave as they are."""
+    """The float64 results of one call, and the facts about the op that its limits depend on.
 
-    is_single_op = (
-        False  # one ATen op, on whatever values a model gave it; not a chain of them on values chosen to suit
-    )
-    is_fused_layer = False  # one op, but a whole layer inside
-    accumulates = False  # it adds term by term in the result's dtype
-    rounds_once = False  # it computes in float32 throughout, so a steep function does not magnify a short dtype
-    rounds_each_step = False  # torch writes it in simple ops, each of which rounds to the dtype
-    normalises = False  # it divides by the spread of its input
-    proportional = False  # even its smallest results are right in proportion
-    absolute = absolute_roundings = 0.0  # errors that do not shrink with the result
-    inner_roundoff = 0.0  # of its sums, where they may be kept in a shorter dtype than its results have
-    float32_share = 1.0  # a rounding of float32, as a share of one of the op's own dtype
-    perturbing = False
+    A subclass implements `run`, and sets those of the attributes below that apply to its op.
+    """
+
+    # The call is one ATen op on whatever values a model gave it, and not a chain of ops on values chosen for a test.
+    is_single_op = False
+    is_fused_layer = False  # The op is a whole layer, such as an LSTM.
+    accumulates = False  # The kernel adds term by term in the result's dtype.
+    rounds_once = False  # The kernel computes in float32, so a steep function does not magnify a short dtype's error.
+    rounds_each_step = False  # torch writes the op in simple ops, each of which rounds to the dtype.
+    normalises = False  # The op divides by the standard deviation of its input.
+    proportional = False  # Even the op's smallest results have a small relative error.
+    absolute = 0.0  # The op has this absolute error, which does not shrink with its result.
+    absolute_roundings = 0.0  # The op also has an absolute error of this many unit roundoffs.
+    inner_roundoff = 0.0  # The op may keep its sums in a dtype with this unit roundoff, though its results are finer.
+    float32_share = 1.0  # This is the unit roundoff of float32 divided by that of the op's dtype.
+    perturbing = False  # This is true while `run` is being called for a perturbed draw.
 
     def __init__(self, kind: Kind, operands: Sequence[Tensor], arithmetic: Arithmetic = IEEE) -> None:
-        self.kind, self.operands, self._arithmetic = kind, operands, arithmetic
-        self.approximation = 0.0  # the relative error that the device's own `log`, `exp` and the like may add
+        self.kind = kind
+        self.operands = operands
+        self.approximation = 0.0  # The device's own `log`, `exp` and the like may add this relative error.
+        self._arithmetic = arithmetic
         self._perturbed: list[Results] = []
         self._others: list[Results] = []
-        with Ops(self._note_functions) if arithmetic.ulps or arithmetic.products else nullcontext():
+        with Ops(self._note_approximation) if arithmetic.ulps or arithmetic.products else nullcontext():
             self.results = self.run()
 
     def run(self) -> Results:
-        """While `perturbing` it must start by cloning the operands, which is how a nudge reaches them."""
+        """Runs the op in float64, and leaves the operands unchanged.
+
+        Only the outputs of ops are perturbed. So while `perturbing` is true, this must start by cloning the operands.
+        """
         raise NotImplementedError
 
     def run_on_others(self) -> Results | None:
-        """The results for other operands of the same kind, where such can be drawn."""
+        """Returns the results for new random operands of the same kind, or None if such cannot be drawn."""
         return None
 
     def generator(self) -> torch.Generator:
+        """Returns the source of random numbers for the next perturbed draw."""
         return torch.Generator().manual_seed(len(self._perturbed))
 
     def inputs(self) -> Sequence[Tensor]:
+        """Returns all tensors that go into the call. A subclass adds the incoming gradients, if there are any."""
         return self.operands
 
     @cached_property
     def length(self) -> int:
-        """The longest axis of any operand."""
+        """The longest axis of any operand, which stands for the length of the op's sums."""
         return max((size for operand in self.operands for size in operand.shape), default=1)
 
     @cached_property
     def magnitude(self) -> float:
-        """The largest finite value that goes in."""
+        """The largest finite magnitude among the inputs."""
         inputs = (tensor for tensor in self.inputs() if tensor.is_floating_point() and tensor.numel())
         return max((float(finite(tensor).abs().max()) for tensor in inputs), default=0.0)
 
     def sensitivities(
         self, name: str, roundoff: float, but: Tensor | None = None, steepest: float = math.inf
     ) -> Iterator[Sensitivity]:
-        """Ever better estimates, for all the elements but those that are marked.
+        """Yields a better estimate of the sensitivity of the result `name` after each draw.
 
-        An element that moves more than `steepest` times as far as its operands counts as swamped.
+        `but` marks elements to leave out. An element that shifts by more than `steepest` times its size counts as
+        ill-conditioned. Draws are made on demand, and all results of the call share them.
         """
-
-        def judged(results: Results) -> Tensor:
-            return finite(results[name]) if but is None else finite(results[name]).masked_fill_(but, 0)
-
-        result = judged(self.results)
-        jump, squares = JUMP * max(float(result.abs().max()), 1) / PERTURBATION, float(result.square().sum())
-        shifts: list[Tensor] = []
-        typical, ill_conditioned, furthest = 0.0, None, 0.0
+        result = _finite_except(self.results[name], but)
+        shifts = _Shifts(result)
+        typical = 0.0
         for draw in range(DRAWS):
-            if draw == len(self._perturbed):
-                self._perturbed.append(self._perturb())
-            shift = (judged(self._perturbed[draw]) - result) / PERTURBATION
-            if self.rounds_once and name != "running_mean":  # which is a sum of two rounded terms
-                bound = STEEP * (result.abs() + _rms(result))
-                shift = shift * min(1, FLOAT32_STEPS / roundoff) + shift.clamp(-bound, bound) * (
-                    roundoff > FLOAT32_STEPS
-                )
-            if (
-                self.is_single_op
-            ):  # as in a row of attention that is all mask; it must not widen the limit of the others
-                far = shift.abs() > min(SWAMPED / roundoff, steepest) * (result.abs() + _rms(result))
-                ill_conditioned = far if ill_conditioned is None else ill_conditioned | far
-                furthest = max(furthest, float(shift.abs().mul_(ill_conditioned).max()))
-                squares = float(result.masked_fill(ill_conditioned, 0).square().sum())
-                shifts = [earlier.masked_fill(ill_conditioned, 0) for earlier in (*shifts, shift)]
+            shift = (_finite_except(self._perturbed_results(draw)[name], but) - result) / PERTURBATION
+            if self.rounds_once and name != "running_mean":  # A running mean is a sum of two rounded terms.
+                shift = _shift_if_rounded_once(shift, shifts.sizes, roundoff)
+            if self.is_single_op:
+                shifts.add_without_ill_conditioned(shift, min(ILL_CONDITIONED_ERROR / roundoff, steepest))
             else:
-                shifts.append(shift.masked_fill(shift.abs() > jump, 0))
-            each, rms = torch.stack(shifts).abs_().amax(0), max(map(_rms, shifts))
-            scale = max(abs(float((shift * result).sum())) for shift in shifts) / squares if squares else 0
-            yield Sensitivity(each, rms, scale, typical, ill_conditioned, furthest)
-            if result.numel() < FEW:
-                if draw == len(self._others) and (others := self.run_on_others()):
-                    self._others.append(others)
-                if draw < len(self._others):
-                    typical = max(typical, _rms(finite(self._others[draw][name])))
-                    yield Sensitivity(each, rms, scale, typical)
+                shifts.add_without_jumps(shift)
+            estimate = shifts.sensitivity(typical)
+            yield estimate
+            if result.numel() < FEW and (others := self._other_results(draw)):
+                typical = max(typical, _rms(finite(others[name])))
+                yield Sensitivity(estimate.each, estimate.rms, estimate.scale, typical)
 
     def discontinuous(self, name: str) -> Tensor:
-        """The elements that a nudge has thrown far off. No multiple of a rounding bounds their error."""
+        """Marks the elements that jumped in one of the draws so far. No multiple of a rounding bounds their error."""
         result = finite(self.results[name])
-        discontinuous, reach = torch.zeros_like(result, dtype=torch.bool), FAR * (result.abs() + _rms(result))
+        reach = JUMP_OF_SIZE * _sizes(result)
+        jumped = torch.zeros_like(result, dtype=torch.bool)
         for perturbed in self._perturbed:
-            discontinuous |= ~((perturbed[name] - result).abs() <= reach)
-        return discontinuous & self.results[name].isfinite()
+            jumped |= ~((perturbed[name] - result).abs() <= reach)
+        return jumped & self.results[name].isfinite()
 
     def forget_perturbations(self) -> None:
+        """Drops the draws so far. A subclass calls this when it has changed what `run` returns."""
         self._perturbed.clear()
 
-    def _note_functions(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _note_approximation(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         error = self._arithmetic.error_of(op.overloadpacket.__name__, kwargs.get("approximate", "none"))
         self.approximation = max(self.approximation, error)
         return op(*args, **kwargs)
 
-    def _perturb(self) -> Results:
-        generator = self.generator()
+    def _perturbed_results(self, draw: int) -> Results:
+        if draw == len(self._perturbed):
+            mode = Ops(partial(self._run_and_perturb, self.generator()))
+            self.perturbing = True
+            with mode:
+                results = self.run()
+            self.perturbing = False
+            self._perturbed.append(results)
+        return self._perturbed[draw]
 
-        def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            returned, perturbation = op(*args, **kwargs), PERTURBATION * (self.float32_share if IN_FLOAT32.get() else 1)
-            for result in () if op.is_view else returned if isinstance(returned, (tuple, list)) else [returned]:
-                if isinstance(result, Tensor) and result.dtype in WIDE and not result.is_nested:
-                    if result.is_complex():  # its two parts are rounded apart, which also moves its phase
-                        result = torch.view_as_real(result.conj() if result.is_conj() else result)
-                    shares = torch.empty(result.shape, dtype=torch.float64)
-                    result.mul_(shares.uniform_(1 - perturbation, 1 + perturbation, generator=generator))
-            return returned
+    def _other_results(self, draw: int) -> Results | None:
+        if draw == len(self._others) and (others := self.run_on_others()):
+            self._others.append(others)
+        return self._others[draw] if draw < len(self._others) else None
 
-        self.perturbing = True
-        with Ops(run):  # the operands are cloned in here, so they are nudged too
-            results = self.run()
-        self.perturbing = False
-        return results
+    def _run_and_perturb(self, rng: torch.Generator, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        returned = op(*args, **kwargs)
+        if not op.is_view:
+            amount = PERTURBATION * self.float32_share if IN_FLOAT32.get() else PERTURBATION
+            for output in returned if isinstance(returned, (tuple, list)) else [returned]:
+                if isinstance(output, Tensor):
+                    _perturb(output, amount, rng)
+        return returned
+
+
+def _perturb(tensor: Tensor, amount: float, rng: torch.Generator) -> None:
+    if tensor.dtype not in (torch.float64, torch.complex128) or tensor.is_nested:
+        return
+    if tensor.is_complex():  # The real and imaginary parts are rounded separately, which also moves the phase.
+        tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+    factors = torch.empty(tensor.shape, dtype=torch.float64)
+    tensor.mul_(factors.uniform_(1 - amount, 1 + amount, generator=rng))
+
+
+class _Shifts:
+    """Collects the shifts of one result, one tensor for each draw."""
+
+    def __init__(self, result: Tensor) -> None:
+        self._result = result
+        self._shifts: list[Tensor] = []
+        self._ill_conditioned: Tensor | None = None
+        self._furthest = 0.0
+
+    @cached_property
+    def sizes(self) -> Tensor:
+        return _sizes(self._result)
+
+    def add_without_jumps(self, shift: Tensor) -> None:
+        """Adds a draw, but ignores the elements that crossed a discontinuity, since a jump is not a rounding error."""
+        jump = JUMP_OF_PEAK * max(float(self._result.abs().max()), 1) / PERTURBATION
+        self._shifts.append(shift.masked_fill(shift.abs() > jump, 0))
+
+    def add_without_ill_conditioned(self, shift: Tensor, steepest: float) -> None:
+        """Adds a draw, and sets apart in all draws the elements that shift by more than `steepest` times their size.
+
+        Such elements, as in a row of attention that is fully masked, must not widen the limit of the others.
+        """
+        marked = shift.abs() > steepest * self.sizes
+        if self._ill_conditioned is not None:
+            marked |= self._ill_conditioned
+        self._ill_conditioned = marked
+        self._furthest = max(self._furthest, float(shift.abs().mul_(marked).max()))
+        self._shifts = [each.masked_fill(marked, 0) for each in (*self._shifts, shift)]
+
+    def sensitivity(self, typical: float) -> Sensitivity:
+        result, marked = self._result, self._ill_conditioned
+        each = torch.stack(self._shifts).abs_().amax(0)
+        rms = max(map(_rms, self._shifts))
+        counted = result if marked is None else result.masked_fill(marked, 0)
+        squares = float(counted.square().sum())
+        scale = max(abs(float((shift * result).sum())) for shift in self._shifts) / squares if squares else 0
+        return Sensitivity(each, rms, scale, typical, marked, self._furthest)
+
+
+def _shift_if_rounded_once(shift: Tensor, sizes: Tensor, roundoff: float) -> Tensor:
+    """Rescales the shift for a kernel that computes in float32 and rounds only its result to a shorter dtype.
+
+    The whole shift applies to the float32 steps alone. The final rounding adds a part that the result's size bounds.
+    """
+    float32_weight = min(1, FLOAT32_STEPS / roundoff)
+    final_weight = 1 if roundoff > FLOAT32_STEPS else 0
+    bound = FINAL_ROUNDING_SHIFT * sizes
+    return shift * float32_weight + shift.clamp(-bound, bound) * final_weight
 
 
 def error_of_squaring(matrices: Tensor) -> float:
-    """The relative error of a matrix exponential in float32. It squares once for each doubling of the matrix's norm,
-    and each squaring doubles the error so far."""
-    return torch.finfo(torch.float32).eps * float(finite(matrices.abs()).sum(-2).max()) if matrices.numel() else 0.0
+    """Returns the relative error of a matrix exponential in float32.
+
+    The algorithm squares once for each doubling of the matrix's norm, and each squaring doubles the error so far.
+    """
+    if not matrices.numel():
+        return 0.0
+    return torch.finfo(torch.float32).eps * float(finite(matrices.abs()).sum(-2).max())
+
+
+def _finite_except(tensor: Tensor, left_out: Tensor | None) -> Tensor:
+    return finite(tensor) if left_out is None else finite(tensor).masked_fill_(left_out, 0)
+
+
+def _sizes(tensor: Tensor) -> Tensor:
+    return tensor.abs() + _rms(tensor)
 
 
 def _rms(tensor: Tensor) -> float:
