@@ -1,6 +1,6 @@
-"""Did each parameter move as Adam's formula says, given the gradient that the target computed?
+"""Checks that each parameter moved as Adam's formula says, given the gradient that the target computed.
 
-Weights cannot be compared with a reference run's: Adam takes a full step even where a gradient is only rounding.
+Weights cannot be compared with a reference run's: Adam takes a full step even where a gradient is only rounding error.
 """
 
 from collections.abc import Iterator
@@ -17,53 +17,62 @@ from runner.worker.checks.train.trainer import Trainer
 from runner.worker.models.model import Model
 from runner.worker.models.on_host import on_host
 from runner.worker.verify.compare import Comparison, measure, same_bits
+from runner.worker.verify.references import adam_update
 
-OF_A_STEP, OF_A_WEIGHT = 1e-3, 2.0**-22  # the error allowed: a share of the learning rate, and two float32 roundings
-MAX_NAMED = 5
+# An updated weight may be off by this fraction of the learning rate (an empirical value), plus this fraction of
+# itself, which is two float32 ulps.
+STEP_TOLERANCE, WEIGHT_TOLERANCE = 1e-3, 2.0**-22
+MAX_NAMED = 5  # A message names at most this many parameters.
 
 
 @dataclass(frozen=True)
 class State:
-    """A parameter and what Adam remembers of it."""
+    """A parameter's value and Adam's state for it. Before the first step, that state is all zero."""
 
     weight: Tensor
-    mean: Tensor | float = 0.0
-    square: Tensor | float = 0.0
+    exp_avg: Tensor | float = 0.0
+    exp_avg_sq: Tensor | float = 0.0
     steps: float = 0.0
 
 
 def states(trainer: Trainer) -> dict[str, State]:
-    """Copies on the CPU."""
+    """Returns a copy on the CPU of the state of each parameter."""
     trainer.backend.synchronize()
     found = {}
     for name, parameter in trainer.parameters.items():
-        state = trainer.optimizer.state.get(parameter)
-        past = (_copy(state["exp_avg"]), _copy(state["exp_avg_sq"]), float(state["step"])) if state else ()
-        found[name] = State(_copy(parameter), *past)
+        if state := trainer.optimizer.state.get(parameter):
+            moments = _copy(state["exp_avg"]), _copy(state["exp_avg_sq"])
+            found[name] = State(_copy(parameter), *moments, float(state["step"]))
+        else:
+            found[name] = State(_copy(parameter))
     return found
 
 
 @contextmanager
 def noting_writes(trainer: Trainer, before: dict[str, State]) -> Iterator[dict[str, Tensor]]:
-    """Gives the weights that a step has changed by the time it comes to its update."""
+    """Yields a dict that collects the weights that changed during a step, before the optimizer ran."""
     written: dict[str, Tensor] = {}
 
     def note() -> None:
         weights = ((name, _copy(parameter)) for name, parameter in trainer.parameters.items())
         written.update((name, weight) for name, weight in weights if not same_bits(weight, before[name].weight))
 
-    idle, trainer.before_update = trainer.before_update, note
+    previous_hook = trainer.before_update
+    trainer.before_update = note
     try:
         yield written
     finally:
-        trainer.before_update = idle
+        trainer.before_update = previous_hook
 
 
 @trusted()
 def after_own_writes(
     trainer: Trainer, model: Model, before: dict[str, State], written: dict[str, Tensor]
 ) -> dict[str, State]:
-    """A model may write its weights itself, as an embedding with `max_norm` does. Then it does so on the CPU too."""
+    """Returns `before`, updated with those of the `written` weights that the model itself changed.
+
+    An embedding with `max_norm` does that, for example. A write is the model's own if it happens on the CPU too.
+    """
     if not written:
         return before
     module = model.copy()
@@ -80,19 +89,23 @@ def after_own_writes(
 @trusted()
 @torch.no_grad()
 def put_back(trainer: Trainer, start: dict[str, State]) -> None:
+    """Restores the weights that differ from those in `start`."""
     for name, parameter in trainer.parameters.items():
-        if not same_bits(_copy(parameter), weight := start[name].weight):
-            _real(parameter).copy_(weight)
+        if not same_bits(_copy(parameter), start[name].weight):
+            _real(parameter).copy_(start[name].weight)
 
 
 def require_update(trainer: Trainer, before: dict[str, State], which: str) -> None:
-    """A parameter may stay still only if its step is too small for float32, as when its gradient is zero."""
-    tolerance = {"rtol": OF_A_WEIGHT, "atol": OF_A_STEP * trainer.rate}
+    """Raises `Failure` unless each parameter took Adam's step. `which` names the step in the message.
+
+    A parameter may stay still only if its step is too small for float32, as when its gradient is zero.
+    """
+    tolerance = {"rtol": WEIGHT_TOLERANCE, "atol": STEP_TOLERANCE * trainer.rate}
     measures, still = [], []
     for name, parameter in trainer.parameters.items():
         weight, expected = _copy(parameter), before[name].weight
         if parameter.grad is not None:
-            expected = _adam(before[name], _copy(parameter.grad), trainer.optimizer.defaults)
+            expected = _weight_after_adam(before[name], _copy(parameter.grad), trainer.optimizer.defaults)
         measures.append(measure(name, weight, expected, tolerance))
         if not measures[-1].ok and same_bits(weight, before[name].weight):
             still.append(name)
@@ -103,15 +116,16 @@ def require_update(trainer: Trainer, before: dict[str, State], which: str) -> No
 
 
 def unmoved(trainer: Trainer, start: dict[str, State]) -> list[str]:
+    """Returns the names of the parameters that still have the weights in `start`."""
     return [name for name, parameter in trainer.parameters.items() if same_bits(_copy(parameter), start[name].weight)]
 
 
 @trusted()
-def _adam(state: State, gradient: Tensor, settings: dict[str, Any]) -> Tensor:
-    (first, second), steps, gradient = settings["betas"], state.steps + 1, gradient.double()
-    mean = (first * state.mean + (1 - first) * gradient) / (1 - first**steps)
-    square = (second * state.square + (1 - second) * gradient**2) / (1 - second**steps)
-    return state.weight.double() - settings["lr"] * mean / (square.sqrt() + settings["eps"])
+def _weight_after_adam(state: State, gradient: Tensor, settings: dict[str, Any]) -> Tensor:
+    weight = state.weight.to(torch.float64, copy=True)
+    moments = [torch.zeros_like(weight).add_(moment) for moment in (state.exp_avg, state.exp_avg_sq)]
+    adam_update(weight, gradient.double(), moments, state.steps + 1, settings["lr"], settings["betas"], settings["eps"])
+    return weight
 
 
 @trusted()

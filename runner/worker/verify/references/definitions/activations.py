@@ -6,17 +6,21 @@ import torch
 from torch import Tensor
 
 from runner.worker.verify.references.definitions.registry import define
-from runner.worker.verify.references.definitions.tools import Several, unsure
+from runner.worker.verify.references.definitions.tools import Outputs, mark_ambiguous
 
-CUBIC, SLOPE = 0.044715, math.sqrt(2 / math.pi)  # of GELU's approximation
+# GELU's tanh approximation is x / 2 * (1 + tanh(SLOPE * (x + CUBIC * x**3))).
+CUBIC, SLOPE = 0.044715, math.sqrt(2 / math.pi)
 
 
 def log_one_plus_exp(x: Tensor) -> Tensor:
     return x.abs().neg_().exp_().log1p_().add_(x.clamp_min(0))
 
 
-def _gate(x: Tensor, approximate: str) -> Tensor:
-    """The sum cancels far below 0, as it does in every kernel. A better formula would hold them to too much."""
+def _normal_cdf(x: Tensor, approximate: str) -> Tensor:
+    """Returns the normal distribution function, or its tanh approximation.
+
+    Adding 1 cancels digits for very negative x, as in every kernel. A stabler formula would make the limits too tight.
+    """
     if approximate == "tanh":
         return (x * x).mul_(CUBIC * SLOPE).add_(SLOPE).mul_(x).tanh_().add_(1).mul_(0.5)
     return (x * math.sqrt(0.5)).erf_().add_(1).mul_(0.5)
@@ -24,12 +28,12 @@ def _gate(x: Tensor, approximate: str) -> Tensor:
 
 @define("gelu")
 def gelu(x: Tensor, approximate: str) -> Tensor:
-    return _gate(x, approximate).mul_(x)
+    return _normal_cdf(x, approximate).mul_(x)
 
 
 @define("gelu_backward")
 def gelu_backward(grad: Tensor, x: Tensor, approximate: str) -> Tensor:
-    gate = _gate(x, approximate)
+    gate = _normal_cdf(x, approximate)
     if approximate == "tanh":
         density = (x * x).mul_(6 * CUBIC * SLOPE).add_(2 * SLOPE).mul_(gate).mul_(1 - gate)
     else:
@@ -127,8 +131,9 @@ def hardswish(x: Tensor) -> Tensor:
 
 @define("hardswish_backward")
 def hardswish_backward(grad: Tensor, x: Tensor) -> Tensor:
-    """Releases of torch differ in which slope they take at the two corners."""
-    return unsure((grad * (x / 3 + 0.5)).where(x.abs() < 3, grad * (x > 0)), x.abs().float() == 3)
+    grad_x = (grad * (x / 3 + 0.5)).where(x.abs() < 3, grad * (x > 0))
+    # Releases of torch differ in which slope they take at the two corners.
+    return mark_ambiguous(grad_x, x.abs().float() == 3)
 
 
 @define("_prelu_kernel")
@@ -137,7 +142,7 @@ def prelu(x: Tensor, weight: Tensor) -> Tensor:
 
 
 @define("_prelu_kernel_backward")
-def prelu_backward(grad: Tensor, x: Tensor, weight: Tensor) -> Several:
+def prelu_backward(grad: Tensor, x: Tensor, weight: Tensor) -> Outputs:
     return grad.where(x > 0, grad * weight), (grad * x).masked_fill_(x > 0, 0)
 
 

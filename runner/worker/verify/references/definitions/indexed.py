@@ -1,27 +1,37 @@
 """Embeddings, bags of them, and reductions into the places that an index names."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from runner.worker.verify.references.definitions.registry import NoReference, define
-from runner.worker.verify.references.definitions.tools import Maybe
 
 SUM, MEAN, MAX = range(3)
-COMBINE: dict[str, Any] = {"prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}
+# These reductions combine two rows by another function than addition.
+COMBINE: dict[str, Callable[..., Tensor]] = {"prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}
 
 
 def _reduced(x: Tensor, places: Tensor, rows: Tensor, reduce: str, include_self: bool) -> Tensor:
-    """Each row of `x`, reduced with the rows that are sent to its place. They are sorted, then combined in pairs."""
+    """Returns `x` with each of `rows` reduced into the row that `places` names.
+
+    The rows are sorted into groups by their place. Each group is then reduced as a binary tree into its first row: in
+    each pass, a row whose rank in its group is an odd multiple of `stride` is combined into the row `stride` before it.
+    """
+    combine = COMBINE.get(reduce, torch.add)
     places, order = places.long().sort(stable=True)
     places, counts = places.unique_consecutive(return_counts=True)
-    rows, starts, combine = rows[order], counts.cumsum(0) - counts, COMBINE.get(reduce, torch.add)
-    rank, at, reach = torch.arange(len(rows)) - starts.repeat_interleave(counts), torch.arange(len(rows)), 1
-    while len(at := at[rank[at] >= reach]):
-        odd = rank[at] & reach > 0
-        rows[at[odd] - reach] = combine(rows[at[odd] - reach], rows[at[odd]])
-        at, reach = at[~odd], 2 * reach
+    rows = rows[order]
+    starts = counts.cumsum(0) - counts
+    rank = torch.arange(len(rows)) - starts.repeat_interleave(counts)
+    pending = torch.arange(len(rows))[rank > 0]
+    stride = 1
+    while len(pending):
+        odd = (rank[pending] & stride) > 0
+        sources = pending[odd]
+        rows[sources - stride] = combine(rows[sources - stride], rows[sources])
+        pending = pending[~odd]
+        stride *= 2
     totals = combine(x[places], rows[starts]) if include_self else rows[starts]
     if reduce == "mean":
         rounding = None if x.is_floating_point() or x.is_complex() else "floor"
@@ -48,7 +58,8 @@ def scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str,
 def embedding_backward(
     grad: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
 ) -> Tensor:
-    indices, rows = indices.flatten().long(), grad.reshape(indices.numel(), grad.shape[-1])
+    indices = indices.flatten().long()
+    rows = grad.reshape(len(indices), grad.shape[-1])
     if scale_grad_by_freq:
         rows = rows / indices.bincount()[indices, None]
     counted = indices != padding_idx
@@ -63,7 +74,7 @@ def embedding_renorm(x: Tensor, indices: Tensor, max_norm: float, norm_type: flo
 
 
 def _members(indices: Tensor, offsets: Tensor, bags: int, padding_idx: int) -> tuple[Tensor, Tensor]:
-    """Which of the indices count, and the bag of each that does."""
+    """Returns a mask of the indices that are not padding, and the bag of each such index."""
     bag = torch.bucketize(torch.arange(len(indices)), offsets.long(), right=True) - 1
     if len(bag) and bag[-1] >= bags:
         raise NoReference("it has indices after its last bag, which only some kernels leave out")
@@ -77,7 +88,7 @@ def embedding_bag(
     indices: Tensor,
     offsets: Tensor,
     mode: int,
-    per_sample_weights: Maybe,
+    per_sample_weights: Tensor | None,
     include_last_offset: bool,
     padding_idx: int,
 ) -> Tensor:
@@ -97,9 +108,9 @@ def embedding_bag_backward(
     num_weights: int,
     scale_grad_by_freq: bool,
     mode: int,
-    per_sample_weights: Maybe,
+    per_sample_weights: Tensor | None,
     padding_idx: int,
-    offsets: Any = None,
+    offsets: Tensor | None = None,
     sparse: bool = False,
 ) -> Tensor:
     if sparse:

@@ -1,8 +1,7 @@
-"""Losses, by the formulas in their docs."""
+"""Losses, by the formulas in their docs. A function that takes `grad` defines the backward op too."""
 
 import math
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,24 +9,29 @@ from torch.nn.functional import pad
 
 from runner.worker.verify.references.definitions.activations import log_one_plus_exp
 from runner.worker.verify.references.definitions.registry import define
-from runner.worker.verify.references.definitions.tools import Maybe, Several, blocks, joined, vjp
+from runner.worker.verify.references.definitions.tools import Outputs, blocks, joined, vjp
 
 NONE, MEAN, SUM = range(3)
-NEVER = -1e8  # the log of a probability of 0; an infinity would make gradients NaN, as would a nudge to a larger one
+# This stands for the logarithm of a probability of 0. An infinity would make gradients NaN, and so would the
+# perturbation of a value of larger magnitude.
+LOG_ZERO = -1e8
 
 
-def _reduced(losses: Tensor, reduction: int, weight: Maybe = None) -> Tensor:
+def _reduced(losses: Tensor, reduction: int, weight: Tensor | None = None) -> Tensor:
     losses = losses if weight is None else losses * weight
-    return losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum()
+    if reduction == NONE:
+        return losses
+    return losses.mean() if reduction == MEAN else losses.sum()
 
 
-def _spread(grad: Tensor, slopes: Tensor, reduction: int, weight: Maybe = None) -> Tensor:
+def _reduced_backward(grad: Tensor, slopes: Tensor, reduction: int, weight: Tensor | None = None) -> Tensor:
+    """Returns the gradient of `_reduced`, given the derivative of each element's own loss."""
     slopes = slopes if weight is None else slopes * weight
     return slopes * (grad / slopes.numel() if reduction == MEAN else grad)
 
 
-def _picks(x: Tensor, target: Tensor, weight: Maybe, ignore_index: int) -> tuple[int, Tensor, Tensor]:
-    """The axis of the classes, each sample's class along it, and each sample's weight."""
+def _targets(x: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> tuple[int, Tensor, Tensor]:
+    """Returns the axis of the classes, each sample's class along it, and each sample's weight."""
     dim = min(1, x.dim() - 1)
     target = target.long().view(*x.shape[:dim], 1, *x.shape[dim + 1 :])
     counted = target != ignore_index
@@ -35,11 +39,10 @@ def _picks(x: Tensor, target: Tensor, weight: Maybe, ignore_index: int) -> tuple
 
 
 @define("nll_loss_forward nll_loss2d_forward")
-def nll(x: Tensor, target: Tensor, weight: Maybe, reduction: int, ignore_index: int) -> Several:
-    dim, classes, weights = _picks(x, target, weight, ignore_index)
-    losses = (
-        (x.gather(dim, classes) * -weights).masked_fill_(target.view(classes.shape) == ignore_index, 0).squeeze(dim)
-    )
+def nll(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int) -> Outputs:
+    dim, classes, weights = _targets(x, target, weight, ignore_index)
+    ignored = target.view(classes.shape) == ignore_index
+    losses = (x.gather(dim, classes) * -weights).masked_fill_(ignored, 0).squeeze(dim)
     if reduction == NONE:
         return (losses,)
     return losses.sum() / weights.sum() if reduction == MEAN else losses.sum(), weights.sum()
@@ -47,65 +50,86 @@ def nll(x: Tensor, target: Tensor, weight: Maybe, reduction: int, ignore_index: 
 
 @define("nll_loss_backward nll_loss2d_backward")
 def nll_backward(
-    grad: Tensor, x: Tensor, target: Tensor, weight: Maybe, reduction: int, ignore_index: int, total_weight: Tensor
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
 ) -> Tensor:
-    dim, classes, weights = _picks(x, target, weight, ignore_index)
-    grad = grad.view(classes.shape) if reduction == NONE else grad / total_weight if reduction == MEAN else grad
+    dim, classes, weights = _targets(x, target, weight, ignore_index)
+    if reduction == NONE:
+        grad = grad.view(classes.shape)
+    elif reduction == MEAN:
+        grad = grad / total_weight
     slopes = (grad * -weights).masked_fill_(target.view(classes.shape) == ignore_index, 0)
     return torch.zeros_like(x).scatter_(dim, classes, slopes)
 
 
 @define("binary_cross_entropy")
-def bce(x: Tensor, target: Tensor, weight: Maybe, reduction: int) -> Tensor:
+def bce(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
     target = target.view(x.shape)
     losses = (target - 1) * (-x).log1p_().clamp_min_(-100) - target * x.log().clamp_min_(-100)
     return _reduced(losses, reduction, weight)
 
 
 @define("binary_cross_entropy_backward")
-def bce_backward(grad: Tensor, x: Tensor, target: Tensor, weight: Maybe, reduction: int) -> Tensor:
-    return _spread(grad, (x - target.view(x.shape)) / (x * (1 - x)).clamp_min_(1e-12), reduction, weight)
+def bce_backward(grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
+    return _reduced_backward(grad, (x - target.view(x.shape)) / (x * (1 - x)).clamp_min_(1e-12), reduction, weight)
 
 
 @define("binary_cross_entropy_with_logits")
-def bce_with_logits(x: Tensor, target: Tensor, weight: Maybe, pos_weight: Maybe, reduction: int) -> Tensor:
-    """A negative's loss is written as x plus a positive's, as kernels do, so it is only as exact as x is."""
-    surprise = log_one_plus_exp(-x)
+def bce_with_logits(
+    x: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None, reduction: int
+) -> Tensor:
+    # As in the kernels, the loss for a target of 0 is x plus the loss for a target of 1, so it is only as exact as x.
+    loss_of_one = log_one_plus_exp(-x)
     positive = target if pos_weight is None else target * pos_weight
-    return _reduced((1 - target) * (x + surprise) + positive * surprise, reduction, weight)
+    return _reduced((1 - target) * (x + loss_of_one) + positive * loss_of_one, reduction, weight)
 
 
 @define("mse_loss mse_loss_backward")
-def mse(x: Tensor, target: Tensor, reduction: int, grad: Maybe = None) -> Tensor:
+def mse(x: Tensor, target: Tensor, reduction: int, grad: Tensor | None = None) -> Tensor:
     gap = x - target
-    return _reduced(gap * gap, reduction) if grad is None else _spread(grad, 2 * gap, reduction)
+    return _reduced(gap * gap, reduction) if grad is None else _reduced_backward(grad, 2 * gap, reduction)
 
 
 @define("huber_loss huber_loss_backward")
-def huber(x: Tensor, target: Tensor, reduction: int, delta: float, grad: Maybe = None) -> Tensor:
+def huber(x: Tensor, target: Tensor, reduction: int, delta: float, grad: Tensor | None = None) -> Tensor:
     gap = x - target
     slopes = gap.clamp(-delta, delta)
-    return _reduced(slopes * (gap - slopes / 2), reduction) if grad is None else _spread(grad, slopes, reduction)
+    if grad is None:
+        return _reduced(slopes * (gap - slopes / 2), reduction)
+    return _reduced_backward(grad, slopes, reduction)
 
 
 @define("smooth_l1_loss smooth_l1_loss_backward")
-def smooth_l1(x: Tensor, target: Tensor, reduction: int, beta: float, grad: Maybe = None) -> Tensor:
+def smooth_l1(x: Tensor, target: Tensor, reduction: int, beta: float, grad: Tensor | None = None) -> Tensor:
     if beta:
         return huber(x, target, reduction, beta, grad) / beta
-    return _reduced((x - target).abs(), reduction) if grad is None else _spread(grad, (x - target).sign(), reduction)
+    if grad is None:
+        return _reduced((x - target).abs(), reduction)
+    return _reduced_backward(grad, (x - target).sign(), reduction)
 
 
 @define("soft_margin_loss soft_margin_loss_backward")
-def soft_margin(x: Tensor, target: Tensor, reduction: int, grad: Maybe = None) -> Tensor:
-    wrong = -target * x
+def soft_margin(x: Tensor, target: Tensor, reduction: int, grad: Tensor | None = None) -> Tensor:
+    minus_margin = -target * x
     if grad is None:
-        return _reduced(log_one_plus_exp(wrong), reduction)
-    return _spread(grad, -target * wrong.sigmoid(), reduction)
+        return _reduced(log_one_plus_exp(minus_margin), reduction)
+    return _reduced_backward(grad, -target * minus_margin.sigmoid(), reduction)
 
 
 @define("multi_margin_loss multi_margin_loss_backward")
 def multi_margin(
-    x: Tensor, target: Tensor, p: float, margin: float, weight: Maybe, reduction: int, grad: Maybe = None
+    x: Tensor,
+    target: Tensor,
+    p: float,
+    margin: float,
+    weight: Tensor | None,
+    reduction: int,
+    grad: Tensor | None = None,
 ) -> Tensor:
     def loss(x: Tensor) -> Tensor:
         rows, classes = torch.atleast_2d(x), target.view(-1, 1).clone()
@@ -117,53 +141,61 @@ def multi_margin(
 
 
 @define("multilabel_margin_loss_forward multilabel_margin_loss_backward", unused="is_target")
-def multilabel_margin(x: Tensor, target: Tensor, reduction: int, grad: Maybe = None) -> Tensor:
+def multilabel_margin(x: Tensor, target: Tensor, reduction: int, grad: Tensor | None = None) -> Tensor:
     def loss(x: Tensor) -> Tensor:
         rows, labels = torch.atleast_2d(x, target)
-        listed = (labels >= 0).cumprod(1)  # a sample's labels end at the first -1
+        listed = (labels >= 0).cumprod(1)  # A sample's labels end at the first -1.
         others = torch.zeros_like(labels).scatter_add_(1, labels * listed, listed) == 0
         most = int(listed.any(0).sum())
-        scores, listed = rows.gather(1, labels * listed)[:, :most, None], listed[:, :most, None]
-        some = blocks(len(rows), most * rows.shape[1])
-        sums = [((1 - scores[at] + rows[at, None]).relu() * (listed[at] * others[at, None])).sum([1, 2]) for at in some]
+        scores = rows.gather(1, labels * listed)[:, :most, None]
+        listed = listed[:, :most, None]
+        sums = [
+            ((1 - scores[block] + rows[block, None]).relu() * (listed[block] * others[block, None])).sum([1, 2])
+            for block in blocks(len(rows), most * rows.shape[1])
+        ]
         return _reduced(joined(sums, 0).view(x.shape[:-1]) / rows.shape[1], reduction)
 
     return loss(x) if grad is None else vjp(loss, [x], [grad])[0]
 
 
-def _alignments(log_probs: Tensor, targets: Tensor, steps: list[int], lengths: list[int], blank: int) -> Tensor:
-    """The log of the probability of all ways to spell each target, with blanks before, between and after its labels."""
+def _log_likelihoods(log_probs: Tensor, targets: Tensor, steps: list[int], lengths: list[int], blank: int) -> Tensor:
+    """Returns the log-likelihood of each target, by CTC's forward algorithm.
+
+    The states are a target's labels, with blanks before, between and after them. In each time step a path stays in its
+    state, moves to the next one, or skips a blank between two different labels. It ends in one of the last two states.
+    """
     rows = targets[: sum(lengths)].split(lengths) if targets.dim() == 1 else targets
     states = torch.full((len(lengths), 2 * max(lengths) + 1), blank)
     for state, row, length in zip(states, rows, lengths, strict=True):
         state[1 : 2 * length : 2] = row[:length]
-    skips = states != pad(states, (2, 0), value=blank)[:, :-2]  # past a blank, if the labels around it differ
-    emitted = log_probs.clamp_min(NEVER).gather(2, states.expand(len(log_probs), -1, -1))
-    paths, ends = pad(log_probs.new_zeros(len(lengths), 1), (0, states.shape[1] - 1), value=NEVER), torch.tensor(steps)
+    skips = states != pad(states, (2, 0), value=blank)[:, :-2]
+    emitted = log_probs.clamp_min(LOG_ZERO).gather(2, states.expand(len(log_probs), -1, -1))
+    paths = pad(log_probs.new_zeros(len(lengths), 1), (0, states.shape[1] - 1), value=LOG_ZERO)
+    ends = torch.tensor(steps)
     for step, emission in enumerate(emitted[: max(steps)].unbind()):
-        before = pad(paths, (2, 0), value=NEVER)
-        arrivals = torch.stack([paths, before[:, 1:-1], before[:, :-2].where(skips, NEVER)]).logsumexp(0)
+        before = pad(paths, (2, 0), value=LOG_ZERO)
+        arrivals = torch.stack([paths, before[:, 1:-1], before[:, :-2].where(skips, LOG_ZERO)]).logsumexp(0)
         paths = (arrivals + emission).where(step < ends[:, None], paths)
     last = 2 * torch.tensor(lengths)[:, None] + torch.arange(2)
-    return pad(paths, (1, 0), value=NEVER).gather(1, last).logsumexp(1)
+    return pad(paths, (1, 0), value=LOG_ZERO).gather(1, last).logsumexp(1)
 
 
 @define("_ctc_loss _ctc_loss.Tensor _ctc_loss_backward _ctc_loss_backward.Tensor", unused="log_alpha")
 def ctc(
     log_probs: Tensor,
     targets: Tensor,
-    input_lengths: Any,
-    target_lengths: Any,
+    input_lengths: Tensor | list[int],
+    target_lengths: Tensor | list[int],
     blank: int,
     zero_infinity: bool,
-    grad: Maybe = None,
-    neg_log_likelihood: Any = None,
+    grad: Tensor | None = None,
+    neg_log_likelihood: Tensor | None = None,
 ) -> Tensor:
     steps, lengths = (torch.as_tensor(each).flatten().tolist() for each in (input_lengths, target_lengths))
-    likelihood = partial(_alignments, targets=targets, steps=steps, lengths=lengths, blank=blank)
+    likelihood = partial(_log_likelihoods, targets=targets, steps=steps, lengths=lengths, blank=blank)
     if grad is None:
         logs = likelihood(log_probs)
-        return (-logs).masked_fill_(logs < NEVER / 2, math.inf)
+        return (-logs).masked_fill_(logs < LOG_ZERO / 2, math.inf)
     # Every backend adds the probabilities to the derivative, which the backward of the log_softmax before it removes.
     slopes = (log_probs.exp() - vjp(likelihood, [log_probs], [torch.ones_like(grad)])[0]) * grad[:, None]
     slopes[:, neg_log_likelihood == math.inf] = 0 if zero_infinity else math.nan

@@ -6,22 +6,48 @@ import torch
 from torch import Tensor
 
 from runner.worker.verify.references.definitions.registry import define
-from runner.worker.verify.references.definitions.tools import Maybe
 
 Tensors = list[Tensor]
 
 
-def _slopes(
-    x: Tensors, grads: Tensors, grad_scale: Maybe, found_inf: Maybe, maximize: bool, decay: float
+def _gradients(
+    x: Tensors, grads: Tensors, grad_scale: Tensor | None, found_inf: Tensor | None, maximize: bool, decay: float
 ) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Each parameter and what it descends along. The gradients are left unscaled; an overflow skips the step."""
+    """Yields each parameter's index, the parameter, and its gradient with `maximize` and weight decay applied.
+
+    As the kernels do, this unscales `grads` in place, and skips the whole step after an overflow.
+    """
     if found_inf is not None and found_inf.any():
         return
     for at, (parameter, grad) in enumerate(zip(x, grads, strict=True)):
         if grad_scale is not None:
             grad /= float(grad_scale)
-        slope = -grad if maximize else grad
-        yield at, parameter, slope.add(parameter, alpha=decay) if decay else slope
+        direction = -grad if maximize else grad
+        yield at, parameter, direction.add(parameter, alpha=decay) if decay else direction
+
+
+def adam_update(
+    parameter: Tensor,
+    grad: Tensor,
+    moments: Tensors,
+    step: float,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    decoupled_decay: float | None = None,
+) -> None:
+    """Takes Adam's step number `step`, counted from 1. It updates the parameter and its moments in place.
+
+    `moments` holds `exp_avg` and `exp_avg_sq`, and for AMSGrad also `max_exp_avg_sq`.
+    """
+    beta1, beta2 = betas
+    mean = moments[0].mul_(beta1).add_(grad, alpha=1 - beta1)
+    square = moments[1].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+    if len(moments) > 2:
+        square = moments[2].clamp_min_(square)
+    if decoupled_decay is not None:
+        parameter *= 1 - lr * decoupled_decay
+    parameter -= (mean / (1 - beta1**step)).mul_(lr).div_((square / (1 - beta2**step)).sqrt_().add_(eps))
 
 
 def _define_adam(name: str, decoupled: bool) -> None:
@@ -40,20 +66,17 @@ def _define_adam(name: str, decoupled: bool) -> None:
         eps: float,
         amsgrad: bool,
         maximize: bool,
-        grad_scale: Maybe,
-        found_inf: Maybe,
+        grad_scale: Tensor | None,
+        found_inf: Tensor | None,
     ) -> None:
-        for at, parameter, slope in _slopes(
-            x, grads, grad_scale, found_inf, maximize, 0 if decoupled else weight_decay
-        ):
-            step = float(state_steps[at])  # the optimizer has counted this one already
-            mean = exp_avgs[at].mul_(beta1).add_(slope, alpha=1 - beta1)
-            square = exp_avg_sqs[at].mul_(beta2).addcmul_(slope, slope, value=1 - beta2)
+        coupled_decay = 0 if decoupled else weight_decay
+        decoupled_decay = weight_decay if decoupled else None
+        for at, parameter, direction in _gradients(x, grads, grad_scale, found_inf, maximize, coupled_decay):
+            step = float(state_steps[at])  # The optimizer has already counted this step.
+            moments = [exp_avgs[at], exp_avg_sqs[at]]
             if amsgrad:
-                square = max_exp_avg_sqs[at].clamp_min_(square)
-            if decoupled:
-                parameter *= 1 - float(lr) * weight_decay
-            parameter -= (mean / (1 - beta1**step)).mul_(float(lr)).div_((square / (1 - beta2**step)).sqrt_().add_(eps))
+                moments.append(max_exp_avg_sqs[at])
+            adam_update(parameter, direction, moments, step, float(lr), (beta1, beta2), eps, decoupled_decay)
 
 
 _define_adam("_fused_adam_", decoupled=False)
@@ -72,15 +95,15 @@ def sgd(
     nesterov: bool,
     maximize: bool,
     is_first_step: bool,
-    grad_scale: Maybe,
-    found_inf: Maybe,
+    grad_scale: Tensor | None,
+    found_inf: Tensor | None,
 ) -> None:
-    for at, parameter, slope in _slopes(x, grads, grad_scale, found_inf, maximize, weight_decay):
+    for at, parameter, direction in _gradients(x, grads, grad_scale, found_inf, maximize, weight_decay):
         if momentum:
             buffer = momentum_buffer_list[at]
-            buffer.copy_(slope if is_first_step else momentum * buffer + (1 - dampening) * slope)
-            slope = slope + momentum * buffer if nesterov else buffer
-        parameter.sub_(slope, alpha=float(lr))
+            buffer.copy_(direction if is_first_step else momentum * buffer + (1 - dampening) * direction)
+            direction = direction + momentum * buffer if nesterov else buffer
+        parameter.sub_(direction, alpha=float(lr))
 
 
 @define("_fused_adagrad_ _fused_adagrad_.tensor_lr")
@@ -94,12 +117,12 @@ def adagrad(
     weight_decay: float,
     eps: float,
     maximize: bool,
-    grad_scale: Maybe,
-    found_inf: Maybe,
+    grad_scale: Tensor | None,
+    found_inf: Tensor | None,
 ) -> None:
-    for at, parameter, slope in _slopes(x, grads, grad_scale, found_inf, maximize, weight_decay):
+    for at, parameter, direction in _gradients(x, grads, grad_scale, found_inf, maximize, weight_decay):
         rate = float(lr) / (1 + (float(state_steps[at]) - 1) * lr_decay)
-        parameter.sub_(slope / state_sums[at].addcmul_(slope, slope).sqrt().add_(eps), alpha=rate)
+        parameter.sub_(direction / state_sums[at].addcmul_(direction, direction).sqrt().add_(eps), alpha=rate)
 
 
 @define("_amp_foreach_non_finite_check_and_unscale_")

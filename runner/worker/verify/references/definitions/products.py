@@ -7,16 +7,16 @@ from torch import Tensor
 
 from runner.worker.verify.references.definitions.activations import gelu
 from runner.worker.verify.references.definitions.registry import NoReference, define
-from runner.worker.verify.references.definitions.tools import Maybe, Several
+from runner.worker.verify.references.definitions.tools import Outputs
 
 
 @define("linear")
-def linear(x: Tensor, weight: Tensor, bias: Maybe) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x @ weight.t() if bias is None else x @ weight.t() + bias
 
 
 @define("linear_backward")
-def linear_backward(x: Tensor, grad: Tensor, weight: Tensor) -> Several:
+def linear_backward(x: Tensor, grad: Tensor, weight: Tensor) -> Outputs:
     matrix = torch.atleast_2d(weight)
     rows = x.shape[:-1].numel()
     grad = grad.view(rows, len(matrix))
@@ -30,14 +30,17 @@ def product(x: Tensor, mat2: Tensor) -> Tensor:
 
 @define("addmm.dtype baddbmm.dtype")
 def added_product(x: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float) -> Tensor:
-    """Where beta is 0 the input is not read, so a NaN in it does not spread."""
+    """Returns `beta * x + alpha * mat1 @ mat2`. If beta is 0, `x` is not read, so a NaN in it does not spread."""
     scaled = (mat1 @ mat2).mul_(alpha)
     return scaled.add_(x, alpha=beta) if beta else scaled
 
 
 def activated(x: Tensor, use_gelu: bool, device: str) -> Tensor:
-    """cuBLAS fuses only the tanh approximation of GELU, so torch uses that on all of CUDA's paths."""
-    return gelu(x, "tanh" if device == "cuda" else "none") if use_gelu else x.clamp_min(0)
+    """Applies the ReLU or GELU of a fused product."""
+    if not use_gelu:
+        return x.clamp_min(0)
+    # cuBLAS fuses only the tanh approximation of GELU, so torch uses that on all of CUDA's paths.
+    return gelu(x, "tanh" if device == "cuda" else "none")
 
 
 @define("_addmm_activation")
@@ -48,8 +51,8 @@ def activated_product(
 
 
 @define("_grouped_mm")
-def grouped_product(x: Tensor, mat2: Tensor, offs: Maybe) -> Tensor:
-    """`offs` cuts the operands that have no axis for the groups."""
+def grouped_product(x: Tensor, mat2: Tensor, offs: Tensor | None) -> Tensor:
+    """Multiplies each group's matrices. An operand with no axis for the groups is cut at the offsets `offs`."""
     if offs is None:
         return x @ mat2
     ends = [0, *offs.tolist()]
@@ -64,7 +67,14 @@ def grouped_product(x: Tensor, mat2: Tensor, offs: Maybe) -> Tensor:
 
 
 @define("_scaled_mm", unused="use_fast_accum")
-def scaled_product(x: Tensor, mat2: Tensor, scale_a: Maybe, scale_b: Maybe, bias: Maybe, scale_result: Maybe) -> Tensor:
+def scaled_product(
+    x: Tensor,
+    mat2: Tensor,
+    scale_a: Tensor | None,
+    scale_b: Tensor | None,
+    bias: Tensor | None,
+    scale_result: Tensor | None,
+) -> Tensor:
     result = x @ mat2
     for scale, shape in ((scale_a, (len(x), 1)), (scale_b, (1, mat2.shape[1]))):
         if scale is not None:
@@ -89,11 +99,11 @@ def mps_convolution(
     stride: list[int],
     dilation: list[int],
     groups: int,
-    bias: Maybe = None,
+    bias: Tensor | None = None,
     output_padding: list[int] | None = None,
-    grad: Maybe = None,
-) -> Tensor | Several:
-    """The CPU's convolution shares no code with Apple's."""
+    grad: Tensor | None = None,
+) -> Tensor | Outputs:
+    """Runs the CPU's convolution, which is an independent reference because it shares no code with Apple's."""
     options = stride, padding, dilation, output_padding is not None, output_padding or [0] * len(stride), groups
     if grad is None:
         return torch.convolution(x, weight, bias, *options)

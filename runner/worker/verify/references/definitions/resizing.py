@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,11 +11,12 @@ from torch.nn.functional import pad
 
 from runner.worker.verify.references.definitions.pools import AxisMap, mapped
 from runner.worker.verify.references.definitions.registry import NoReference, define
-from runner.worker.verify.references.definitions.tools import Maybe, Several, in_float32, unsure, vjp
+from runner.worker.verify.references.definitions.tools import Outputs, in_float32, mark_ambiguous, vjp
 
 BILINEAR, NEAREST, BICUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)
-DRIFT = 2.0**-21  # of an axis: how far a few roundings in float32 can move a point on it
+# A few roundings in float32 can move a coordinate by this fraction of its axis.
+COORDINATE_ERROR = 2.0**-21
 
 
 def _tent(distance: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ def _tent(distance: Tensor) -> Tensor:
 
 
 def _cubic(distance: Tensor, a: float = -0.75) -> Tensor:
-    """Keys's kernel."""
+    """Returns the weights of Keys's cubic convolution."""
     d = distance.abs().clamp_max(2)
     return (((a + 2) * d - (a + 3)) * d * d + 1).where(d <= 1, a * (d - 1) * (d - 2) ** 2)
 
@@ -34,7 +34,7 @@ def _lanczos(distance: Tensor) -> Tensor:
 
 
 def _index(whole: Tensor) -> Tensor:
-    """A whole number that has been nudged towards 0 must not be truncated."""
+    """Converts whole numbers to indices. It rounds, since a perturbation may have moved them slightly towards 0."""
     return (whole + whole.sign() / 2).long()
 
 
@@ -52,7 +52,9 @@ def _filtered(
     reach: int,
     antialias: bool,
 ) -> AxisMap:
-    step = (size - 1) / max(count - 1, 1) * (count > 1) if align_corners else step
+    """Returns the map that resizes an axis from `size` to `count`, with a filter that is zero beyond `reach` pixels."""
+    if align_corners:
+        step = (size - 1) / (count - 1) if count > 1 else 0.0
     outputs = torch.arange(count, dtype=torch.float64)[:, None]
     # With antialiasing, every backend changes the step for `align_corners` but still samples at the pixels' centres.
     points = outputs * step if align_corners and not antialias else (outputs + 0.5) * step - 0.5
@@ -60,18 +62,21 @@ def _filtered(
     reach = math.ceil(reach * width)
     places = _index(points.floor()) + torch.arange(1 - reach, reach + 1)
     weights = kernel((places - points) / width)
-    if antialias:  # the filter is cut off at the edges; otherwise the edge's value is repeated
+    if antialias:  # The filter is cut off at the edges. Without antialiasing, the edge's value is repeated.
         weights = weights * ((places >= 0) & (places < size))
         weights = weights / weights.sum(1, keepdim=True)
     return _axis_map(places, weights, size)
 
 
 def _sources(size: int, count: int, step: float, shift: float) -> tuple[Tensor, Tensor]:
-    """The input that each output copies, as float32 finds it, and another where arithmetic may rightly find that."""
+    """Returns the input that each output may_be_copied, as float32 computes it, and a second choice that is also right.
+
+    The two differ only where exact arithmetic, or the inverse formula of a GPU's backward pass, picks another input.
+    """
     outputs = torch.arange(count, dtype=torch.float32) + shift
     found = (outputs * step).floor().long().clamp_max(size - 1)
     exact = torch.tensor([min(math.floor((at + shift) * step + 1e-7), size - 1) for at in range(count)])
-    firsts = (torch.arange(size, dtype=torch.float32) * (1 / step) - shift).ceil()  # as a GPU's backward has it
+    firsts = (torch.arange(size, dtype=torch.float32) * (1 / step) - shift).ceil()
     inverted = torch.searchsorted(firsts, outputs - shift, right=True) - 1
     return found, exact.where(exact != found, inverted)
 
@@ -79,13 +84,13 @@ def _sources(size: int, count: int, step: float, shift: float) -> tuple[Tensor, 
 def _nearest(x: Tensor, axes: Sequence[tuple[int, int, float]], backward: bool, shift: float) -> Tensor:
     for dim, (size, count, step) in enumerate(axes, -len(axes)):
         found, other = _sources(size, count, step, shift)
-        doubt = found != other
+        ambiguous = found != other
         if backward:
-            doubt = torch.isin(torch.arange(size), torch.cat([found[doubt], other[doubt]]))
+            ambiguous = torch.isin(torch.arange(size), torch.cat([found[ambiguous], other[ambiguous]]))
             x = _axis_map(found[:, None], x.new_ones(count), size)(x, dim, transposed=True)
         else:
             x = x.index_select(dim, found)
-        x = unsure(x, doubt.view(-1, *[1] * (-1 - dim)))
+        x = mark_ambiguous(x, ambiguous.view(-1, *[1] * (-1 - dim)))
     return x
 
 
@@ -96,20 +101,22 @@ def _define_resizing(
     def resize(
         output_size: list[int],
         device: str,
-        x: Maybe = None,
-        grad: Maybe = None,
+        x: Tensor | None = None,
+        grad: Tensor | None = None,
         input_size: Sequence[int] = (),
         align_corners: bool = False,
         scales_d: float | None = None,
         scales_h: float | None = None,
         scales_w: float | None = None,
     ) -> Tensor:
-        given, axes = x if grad is None else grad, []
+        given = x if grad is None else grad
         assert given is not None
-        sizes, scales = (input_size or given.shape)[2:], (scales_d, scales_h, scales_w)[-len(output_size) :]
+        sizes = (input_size or given.shape)[2:]
+        scales = (scales_d, scales_h, scales_w)[-len(output_size) :]
+        axes = []
         for size, count, scale in zip(sizes, output_size, scales, strict=True):
-            copies = size == count > 1 and not align_corners and (kernel is not None or device != "cpu")
-            if copies and scale and scale != 1:
+            may_be_copied = size == count > 1 and not align_corners and (kernel is not None or device != "cpu")
+            if may_be_copied and scale and scale != 1:
                 raise NoReference("its scale leaves an axis as long as it was, which only some kernels take for a copy")
             axes.append((size, count, 1 / scale if scale and scale > 0 else size / count))
         if kernel is None:
@@ -131,10 +138,12 @@ _define_resizing("_upsample_lanczos2d_aa", kernel=_lanczos, reach=3)
 
 
 def _pixels(grid: Tensor, size: int, align_corners: bool) -> Tensor:
+    """Converts a grid's coordinates, which run from -1 to 1, to pixels."""
     return (grid + 1) / 2 * (size - 1) if align_corners else ((grid + 1) * size - 1) / 2
 
 
 def _padded(point: Tensor, size: int, padding_mode: int, align_corners: bool) -> Tensor:
+    """Moves the points that lie outside an axis back into it, as the padding mode says."""
     if padding_mode == REFLECTION and size > 1:
         edge, span = (0.0, size - 1) if align_corners else (-0.5, size)
         point = edge + span - ((point - edge) % (2 * span) - span).abs()
@@ -143,7 +152,7 @@ def _padded(point: Tensor, size: int, padding_mode: int, align_corners: bool) ->
 
 
 def _taps(grid: Tensor, size: int, mode: int, padding_mode: int, align_corners: bool) -> list[tuple[Tensor, Tensor]]:
-    """Along one axis, the places that each point reads, counted from a frame of zeros, and their weights."""
+    """Returns the indices that each point reads along one axis, and their weights. The axis has a zero at each end."""
     point = _pixels(grid, size, align_corners)
     point = point if mode == BICUBIC else _padded(point, size, padding_mode, align_corners)
     below = point.detach().floor()
@@ -158,14 +167,30 @@ def _taps(grid: Tensor, size: int, mode: int, padding_mode: int, align_corners: 
     return [(_index(place.round().nan_to_num(-1).clamp(-1, size)) + 1, weight) for place, weight in taps]
 
 
-def _corners(grid: Tensor, sizes: Sequence[int], *options: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each pixel around the points, its place in the framed and flattened image, and its weight."""
-    points = grid.flatten(1, -2)[:, None].unbind(-1)[::-1]  # a grid names the last axis first
-    for corner in itertools.product(*(_taps(*axis, *options) for axis in zip(points, sizes, strict=True))):
+def _corners(
+    grid: Tensor, sizes: Sequence[int], mode: int, padding_mode: int, align_corners: bool
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields, for each pixel around the points, its index in the zero-padded and flattened image, and its weight."""
+    points = grid.flatten(1, -2)[:, None].unbind(-1)[::-1]  # A grid names the last axis first.
+    taps = [_taps(point, size, mode, padding_mode, align_corners) for point, size in zip(points, sizes, strict=True)]
+    for corner in itertools.product(*taps):
         at, weight = corner[0]
         for (place, factor), size in zip(corner[1:], sizes[1:], strict=True):
             at, weight = at * (size + 2) + place, weight * factor
         yield at, weight
+
+
+def _near_a_step(grid: Tensor, sizes: Sequence[int], nearest: bool, align_corners: bool) -> Tensor:
+    """Marks the coordinates that rounding may move across a step.
+
+    The nearest pixel changes halfway between two pixels, and the slope of an interpolation changes at each pixel.
+    """
+    near = []
+    for coordinates, size in zip(grid.unbind(-1), reversed(sizes), strict=True):
+        point = _pixels(coordinates, size, align_corners) + (0.5 if nearest else 0.0)
+        span = size - 1 if align_corners else size
+        near.append((point - point.round()).abs() < COORDINATE_ERROR * (point.abs() + span))
+    return torch.stack(near, -1)
 
 
 @define("""grid_sampler_2d grid_sampler_3d cudnn_grid_sampler grid_sampler_2d_backward grid_sampler_3d_backward
@@ -173,26 +198,24 @@ def _corners(grid: Tensor, sizes: Sequence[int], *options: Any) -> Iterator[tupl
 def grid_sampler(
     x: Tensor,
     grid: Tensor,
-    grad: Maybe = None,
+    grad: Tensor | None = None,
     interpolation_mode: int = BILINEAR,
     padding_mode: int = ZEROS,
     align_corners: bool = True,
-) -> Tensor | Several:
-    # The nearest pixel changes halfway between two, and a slope changes at each. Rounding may cross either step.
-    nearest, steps = interpolation_mode == NEAREST, []
-    for along, size in zip(grid.unbind(-1), x.shape[:1:-1], strict=True):
-        point = _pixels(along, size, align_corners) + nearest / 2
-        steps.append((point - point.round()).abs() < DRIFT * (point.abs() + (size - align_corners)))
-    doubt, sizes, framed = torch.stack(steps, -1), x.shape[2:], pad(x, [1, 1] * (x.dim() - 2))
+) -> Tensor | Outputs:
+    nearest = interpolation_mode == NEAREST
+    sizes = x.shape[2:]
+    ambiguous = _near_a_step(grid, sizes, nearest, align_corners)
+    padded = pad(x, [1, 1] * len(sizes))
 
     def corners(grid: Tensor, mode: int = interpolation_mode) -> Iterator[tuple[Tensor, Tensor]]:
         return _corners(grid, sizes, mode, padding_mode, align_corners)
 
     def read(at: Tensor) -> Tensor:
-        return framed.flatten(2).gather(2, at.expand(-1, x.shape[1], -1))
+        return padded.flatten(2).gather(2, at.expand(-1, x.shape[1], -1))
 
-    def spread(values: Tensor, mode: int) -> Tensor:
-        total = torch.zeros_like(framed[:, : values.shape[1]])
+    def scatter(values: Tensor, mode: int) -> Tensor:
+        total = torch.zeros_like(padded[:, : values.shape[1]])
         for at, weight in corners(grid, mode):
             total.flatten(2).scatter_add_(2, at.expand(-1, values.shape[1], -1), values.flatten(2) * weight)
         return pad(total, [-1, -1] * len(sizes))
@@ -200,14 +223,16 @@ def grid_sampler(
     if grad is None:
         out = reduce(Tensor.add_, (read(at).mul_(weight) for at, weight in corners(grid)))
         out = out.view(*x.shape[:2], *grid.shape[1:-1])
-        return unsure(out, doubt.any(-1)[:, None]) if nearest else out
-    of_x = spread(grad, interpolation_mode)
+        return mark_ambiguous(out, ambiguous.any(-1)[:, None]) if nearest else out
+    grad_x = scatter(grad, interpolation_mode)
     if nearest:
-        return unsure(of_x, spread(doubt.any(-1)[:, None].double(), BILINEAR) > 0), torch.zeros_like(grid)
+        return mark_ambiguous(grad_x, scatter(ambiguous.any(-1)[:, None].double(), BILINEAR) > 0), torch.zeros_like(
+            grid
+        )
 
-    def effect(grid: Tensor) -> Tensor:
+    def output_dot_grad(grid: Tensor) -> Tensor:
         terms = (weight * read(at).mul_(grad.flatten(2)).sum(1, keepdim=True) for at, weight in corners(grid))
         return reduce(torch.add, terms)
 
-    (of_grid,) = vjp(effect, [grid], [x.new_ones(())])
-    return of_x, unsure(of_grid, doubt) if interpolation_mode == BILINEAR else of_grid
+    (grad_grid,) = vjp(output_dot_grad, [grid], [x.new_ones(())])
+    return grad_x, mark_ambiguous(grad_grid, ambiguous) if interpolation_mode == BILINEAR else grad_grid

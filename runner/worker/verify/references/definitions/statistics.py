@@ -7,22 +7,24 @@ import torch
 from torch import Tensor
 
 from runner.worker.verify.references.definitions.registry import define
-from runner.worker.verify.references.definitions.tools import Maybe, Several, blocks, joined
+from runner.worker.verify.references.definitions.tools import Outputs, blocks, joined
 
+# These are the values of cdist's `compute_mode` that force or forbid a matrix product for Euclidean distances.
 BY_PRODUCT, NEVER_BY_PRODUCT = 1, 2
-MANY_ROWS = 25  # above which cdist takes Euclidean distances from a product, as its docs say
+# By default cdist uses that product for more than this many rows, as its docs say.
+MANY_ROWS = 25
 
 
 @define("var.correction var_mean.correction", any_tensor=True)
-def variance(x: Tensor, dim: list[int] | None, correction: float | None, keepdim: bool) -> Several:
+def variance(x: Tensor, dim: list[int] | None, correction: float | None, keepdim: bool) -> Outputs:
     mean = x.mean(dim, keepdim=True)
     squares = (x - mean).abs().square_().sum(dim, keepdim)
-    freedom = x.numel() // max(squares.numel(), 1) - (1 if correction is None else correction)
-    return squares / max(freedom, 0), mean.view(squares.shape)
+    degrees_of_freedom = x.numel() // max(squares.numel(), 1) - (1 if correction is None else correction)
+    return squares / max(degrees_of_freedom, 0), mean.view(squares.shape)
 
 
 @define("std.correction std_mean.correction", any_tensor=True)
-def deviation(x: Tensor, dim: list[int] | None, correction: float | None, keepdim: bool) -> Several:
+def deviation(x: Tensor, dim: list[int] | None, correction: float | None, keepdim: bool) -> Outputs:
     square, mean = variance(x, dim, correction, keepdim)
     return square.sqrt_(), mean
 
@@ -34,7 +36,7 @@ def _differences(x1: Tensor, x2: Tensor) -> Iterator[tuple[slice, Tensor]]:
 
 @define("_euclidean_dist")
 def distance_by_product(x1: Tensor, x2: Tensor) -> Tensor:
-    """The terms cancel for points that are close, which is the documented price of this method."""
+    """Returns Euclidean distances from a matrix product. Its terms cancel for close points, as they do in torch."""
     return ((x1 * x1).sum(-1)[..., None] + (x2 * x2).sum(-1)[..., None, :] - 2 * (x1 @ x2.mT)).abs_().sqrt_()
 
 
@@ -53,7 +55,7 @@ def distance_backward(grad: Tensor, x1: Tensor, x2: Tensor, p: float, cdist: Ten
     parts = []
     for rows, gaps in _differences(x1, x2):
         if p == math.inf and x1.shape[-1]:
-            sizes = gaps.abs().float()  # gaps that float32 cannot tell apart are all the largest
+            sizes = gaps.abs().float()  # Differences that float32 cannot tell apart all count as the largest.
             slopes = gaps.sign() * (sizes == sizes.amax(-1, keepdim=True))
         else:
             slopes = (gaps.sign() * (gaps.abs() / cdist[..., rows, :, None]) ** (p - 1)).where((gaps != 0) & (p > 0), 0)
@@ -62,7 +64,7 @@ def distance_backward(grad: Tensor, x1: Tensor, x2: Tensor, p: float, cdist: Ten
 
 
 @define("_pdist_forward _pdist_backward")
-def distance_of_pairs(x: Tensor, p: float, grad: Maybe = None, pdist: Maybe = None) -> Tensor:
+def distance_of_pairs(x: Tensor, p: float, grad: Tensor | None = None, pdist: Tensor | None = None) -> Tensor:
     pairs = tuple(torch.triu_indices(len(x), len(x), 1))
     if grad is None or pdist is None:
         return distance(x, x, p, NEVER_BY_PRODUCT)[pairs]
