@@ -7,6 +7,8 @@ from enum import Enum
 
 
 class Cause(Enum):
+    """Why a call was not verified. Each value is the text that users see, in which "it" is the op."""
+
     # Nothing could be compared.
     RANDOM = "its result is random"
     NO_REFERENCE = "there is no reference for it"
@@ -25,17 +27,17 @@ class Cause(Enum):
 
     @property
     def warns(self) -> bool:
-        """Whether an excuse for this cause is also a warning. The others follow from the job's own values."""
+        """Whether an excuse for this cause is also a warning. The other causes follow from the job's own values."""
         return self in (Cause.KNOWN_FAULT, Cause.TOLERANCE)
 
 
 @dataclass(frozen=True)
 class WhyNot:
-    """A cause, with more exact words than its own where there are any."""
+    """A cause, and the text that explains it to the user."""
 
     cause: Cause
-    words: str = ""
-    name: str = ""  # of a known fault
+    words: str = ""  # If given, this more exact text replaces that of the cause.
+    name: str = ""  # The name of the known fault, if that is the cause.
 
     def __str__(self) -> str:
         return self.words or self.cause.value
@@ -45,11 +47,12 @@ class WhyNot:
 class ErrorSize:
     """How wrong a result is, whatever its limit."""
 
-    garbage: float  # the share of its elements that are wrongly NaN or infinite, or far larger than any should be
-    error: float  # the relative L2 error of the others
-    peak: float = math.inf  # their largest error over the largest right value; as a bound, infinite unless it is given
+    garbage: float  # The fraction of elements that are wrongly NaN or infinite, or far larger than any should be.
+    error: float  # The relative L2 error of the other elements.
+    peak: float = math.inf  # The largest error of those elements over the largest right value. A bound may omit it.
 
     def covers(self, other: "ErrorSize") -> bool:
+        """Returns whether `other` is within this size, taken as a bound."""
         return other.garbage <= self.garbage and other.error <= self.error and other.peak <= self.peak
 
     def __str__(self) -> str:
@@ -61,11 +64,11 @@ class ErrorSize:
 class Finding:
     """One thing that is wrong with one call, in the terms by which known faults are recorded."""
 
-    call: str  # a sample of the sweep, or the name of an ATen op
+    call: str  # A sample of the kernel sweep, or the name of an ATen op.
     dtype: str
-    result: str = ""  # its name; empty if the call raised
-    size: ErrorSize | None = None  # None for an exception, and for a wrong shape or dtype
-    raised: str = ""  # the library's own words
-    flaw: str = ""  # `shape` or `dtype`, if that is what is wrong
-    terms: int = 0  # of an ATen op: the most values that go into one element, or the side of a sampled image
-    flags: Sequence[str] = ()  # of an ATen op: the arguments that are true
+    result: str = ""  # The name of the wrong result. It is empty if the call raised.
+    size: ErrorSize | None = None  # This is None for an exception, and for a wrong shape or dtype.
+    raised: str = ""  # The message of the library's exception.
+    flaw: str = ""  # This is `shape` or `dtype`, if that is what is wrong.
+    terms: int = 0  # For an ATen op, the most values that go into one element, or the side of a sampled image.
+    flags: Sequence[str] = ()  # For an ATen op, the names of the arguments that are true.
