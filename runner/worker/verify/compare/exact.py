@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +21,8 @@ class Unequal:
     total: int
     at: int  # The example's position in the flattened tensor.
     index: list[int]
-    found: float
-    expected: float
+    found: Any  # The example's value is an int, a float or a bool, as the tensor's dtype decides.
+    expected: Any
 
     @classmethod
     def among(cls, bad: Tensor, found: Tensor, expected: Tensor, at: int | None = None) -> "Unequal":

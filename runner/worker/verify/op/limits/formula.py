@@ -33,7 +33,7 @@ SCALE_ROUNDINGS = 1.75  # This many roundings may err the same way in all elemen
 SCALE_SIGMAS = 6  # Chance may add this many standard deviations to the gain.
 WELL_CONDITIONED_SHIFT = 3  # An op without cancellation shifts this far: 1 for each of two operands and for its result.
 
-# The remaining constants are empirical, and decide how much work is done.
+# The remaining constants are empirical.
 # An error under this fraction of its limit needs no better estimate of that limit.
 CLEAR_PASS = 0.8
 # Two draws settle a failure if the error is this many times its limit, in a result of more than this many elements.
