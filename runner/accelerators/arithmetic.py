@@ -1,9 +1,10 @@
-"""How a healthy device's arithmetic falls short of IEEE's. Limits allow for this much, on that hardware alone."""
+"""Describes how a healthy device's arithmetic falls short of IEEE 754. Limits allow for that on this device only."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-ULP = 2.0**-23  # of float32, at most, as a share of the value
+# One unit in the last place (ULP) of a float32 is at most this fraction of its value.
+ULP = 2.0**-23
 PRODUCTS = frozenset(
     ["mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "convolution", "convolution_backward"]
 )
@@ -27,16 +28,23 @@ INSIDE = {
 
 @dataclass(frozen=True)
 class Arithmetic:
-    narrow_sums: bool = False  # it adds up half-precision values in half precision
-    ulps: Mapping[str, float] = field(default_factory=dict)  # the error of each function that it approximates
-    products: float = 0.0  # the relative error of a product's operands where it shortens them, as TF32 does
-    tanh_gelu: bool = False  # it computes GELU by its approximation, as a GPU's fused encoder layer does
+    """The shortcuts that a device takes by design."""
+
+    narrow_sums: bool = False  # The device sums half-precision values in a half-precision accumulator.
+    ulps: Mapping[str, float] = field(default_factory=dict)  # This is the error of each function that it approximates.
+    products: float = 0.0  # This is the relative error of a product's operands if it shortens them, as TF32 does.
+    tanh_gelu: bool = False  # The device uses GELU's tanh approximation, as a GPU's fused encoder layer does.
+
+    def error_from(self, functions: Iterable[str], is_product: bool) -> float:
+        """Returns the relative error of an op that uses these elementary functions, and may be a product."""
+        error = ULP * sum(self.ulps.get(function, 0) for function in functions)
+        return self.products + error if is_product else error
 
     def error_of(self, op: str, approximate: str = "none") -> float:
         """The relative error that approximated functions may give this op's result. `approximate` is GELU's."""
         name = op.removeprefix("_foreach_").removesuffix("_")
         functions = ("tanh",) if approximate == "tanh" else INSIDE.get(name, (name,))
-        return self.products * (name in PRODUCTS) + ULP * sum(self.ulps.get(function, 0) for function in functions)
+        return self.error_from(functions, name in PRODUCTS)
 
 
 IEEE = Arithmetic()

@@ -14,13 +14,22 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
+from torch._ops import OpOverload
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["BatchNorm", "DispatchKey", "DispatchKeySet", "tree_leaves", "tree_map_only", "without_dispatch_modes"]
+__all__ = [
+    "BatchNorm",
+    "DispatchKey",
+    "DispatchKeySet",
+    "OpOverload",
+    "tree_leaves",
+    "tree_map_only",
+    "without_dispatch_modes",
+]
 
 # --- The dispatcher
 

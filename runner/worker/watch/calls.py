@@ -13,9 +13,6 @@ from runner.core.reasons.excuses import Cause
 from runner.worker.pytorch import compat
 from runner.worker.verify.compare import position, worst
 from runner.worker.verify.op import (
-    ADDING,
-    COPYING,
-    FUSED_LAYERS,
     CallCheck,
     OpTraits,
     Place,
@@ -29,7 +26,7 @@ from runner.worker.verify.op import (
 )
 from runner.worker.verify.references import NoReference
 from runner.worker.watch.faults import versions_of
-from runner.worker.watch.nonfinite import CHOOSING, NAN, PARTIAL, Origin
+from runner.worker.watch.nonfinite import NAN, Origin
 from runner.worker.watch.precision import asked_for
 from runner.worker.watch.schedule import Reason, Seen
 
@@ -73,7 +70,7 @@ class Call:
             self.versions = versions_of(self.args, self.kwargs)
         if scanning or self.check:
             self.carried = watch.trails.carried(traits, self.args, self.kwargs)
-            if traits.name in CHOOSING:
+            if traits.chooses_token:
                 watch.trails.of_scores(self.args[0], self.origin)
             in_place = traits.role is Role.COMPUTES and traits.written and traits.written == traits.arguments[:1]
             most = TWICE if self.reason in (Reason.NEW_KIND, Reason.NEW_SHAPE) else KEPT
@@ -91,7 +88,7 @@ class Call:
         if self.carried is not None:
             results = named_results(self.traits, self.args, self.kwargs, returned)
             args = self.args if self.before is None else (self.before, *self.args[1:])
-            known = self.before is not None or (self.watch.trails.unbroken and not PARTIAL.search(self.traits.name))
+            known = self.before is not None or (self.watch.trails.unbroken and not self.traits.writes_partially)
             new = partial(self._origin, returned, results)
             self.watch.trails.follow(self.traits, args, self.kwargs, results.values(), self.carried, new, known)
 
@@ -130,7 +127,7 @@ class Call:
         else:
             most = AMPLE if watch.budget.ample and self.reason is not Reason.REPEAT else LIKELIEST
             sample = Sampling(PIECE, EVERY if every_piece else most, min(LARGEST, _resident() // FOOTPRINT))
-        if self.traits.name in FUSED_LAYERS and _float_elements(args) <= _resident() // LAYER_FOOTPRINT:
+        if self.traits.fused_layer and _float_elements(args) <= _resident() // LAYER_FOOTPRINT:
             sample = replace(sample, largest=math.inf)  # its workspace is large too, but the reference does not read it
         return CallCheck(self.traits, args, self.kwargs, self.device, arithmetic, sample)
 
@@ -156,14 +153,14 @@ class Call:
             watch.journal.count(self.device, "distinct", not self.seen.tries)
             watch.schedule.checked(self.seen, check.informative, check.why_not)
         if check.measures and not check.why_not:
-            watch.journal.count(self.device, "copies", self.traits.name in COPYING)
+            watch.journal.count(self.device, "copies", self.traits.copies)
             watch.journal.compared(self.device, name, worst(*check.measures))
 
     def _cancels(self, check: CallCheck) -> bool:
         """Whether the terms of a sum cancel in each call of this kind so far, as in a bias before a batch norm."""
         inconclusive = check.why_not and check.why_not.cause is Cause.ILL_CONDITIONED
         unverified = self.seen and self.seen.kind and not self.seen.kind.verified
-        repeatable = self.traits.name in ADDING and not self.traits.written and _elements(self.args) <= LARGEST
+        repeatable = self.traits.cancels and not self.traits.written and _elements(self.args) <= LARGEST
         return bool(inconclusive and unverified and repeatable)
 
     def _check_on_magnitudes(self) -> None:
@@ -199,7 +196,7 @@ class Call:
 
     def _recorded(self) -> dict[str, Any] | None:
         args = self.args
-        if self.traits.packet.startswith(("aten._foreach_", "aten._fused_")) and isinstance(args[0], list):
+        if self.traits.per_tensor and isinstance(args[0], list):
             # An optimizer's lists have a tensor for each parameter, of which a few of different shapes will do.
             some = list({tensor.shape: at for at, tensor in enumerate(args[0])}.values())[:LISTED]
             args = [[arg[at] for at in some] if isinstance(arg, list) and arg else arg for arg in args]

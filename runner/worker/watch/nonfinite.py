@@ -24,24 +24,16 @@ from torch import Tensor
 
 from runner.worker.pytorch import compat
 from runner.worker.verify.explain import TORCH_FOLDER, CallSite
-from runner.worker.verify.op import WRITE_ONLY, OpTraits, tensors_among
+from runner.worker.verify.op import OpTraits, row_of, tensors_among
 
 if TYPE_CHECKING:
     from runner.worker.watch.faults import Faults
 
 NAN, ABOVE, BELOW = "NaN", "an infinity", "a negative infinity"  # the worst first
-READING = "_local_scalar_dense"  # the op behind `item`
-CHOOSING = ("argmax", "multinomial")  # these choose a token from scores, in which a negative infinity is a mask
-RANKING = ("topk", "max", "sort")  # these may do so, or may only serve a statistic
-TESTING = ("isnan", "isinf", "ne", "eq")  # a job finds what is not finite with these
-REPLACING = ("clamp", "clamp_min", "clamp_max", "nan_to_num", "where", "masked_fill")
-ORDERING = ("lt", "le", "gt", "ge", "sort", "argmin", *CHOOSING)  # an infinity has its place in an order, a NaN none
 # The ops, and the functions of `torch.nn.functional`, that compute a loss.
 LOSSES = re.compile(r"\w+_loss(2d)?(_forward)?|\w*cross_entropy(_with_logits)?|kl_div")
 LOSS, WEIGHT, TOKEN = "the loss", "a weight", "the choice of a token"
 LARGE = 1e4  # memory that nothing has set often holds larger numbers than this, and a model's first step seldom does
-COPYING = ("_to_copy", "copy", "clone")  # what these move may be memory that nothing has set yet
-PARTIAL = re.compile("index_|scatter|put|masked_")  # and so may what these leave as it was
 
 _numbers = count()
 
@@ -82,7 +74,8 @@ class Origin:
     @property
     def computed(self) -> bool:
         """Whether arithmetic made it, and not merely a cast of what may be memory that nothing has set."""
-        return self.made and (self.spread or self.op.removeprefix("aten.").removesuffix("_") not in COPYING)
+        name = self.op.removeprefix("aten.")
+        return self.made and (self.spread or name.startswith("_foreach_") or not row_of(name).casts)
 
     @property
     def maybe_unset(self) -> bool:
@@ -125,21 +118,21 @@ class Trails:
         self.note_weights(args)
         if not (self._origins or self._choices):
             return []
-        if traits.name in ("embedding", READING) and (chosen := self._chosen(args[:2])):
+        if (traits.looks_up_token or traits.reads_scalar) and (chosen := self._chosen(args[:2])):
             self._found(chosen, TOKEN)
         given = [(self._origins.get(t.untyped_storage()), t) for t in _floats(_read(traits, args, kwargs))]
         kinds = [(origin, tensor, kind_of(tensor)) for origin, tensor in given if origin and tensor.numel()]
         for origin, tensor, kind in kinds:
-            if traits.name == READING and kind and tensor.untyped_storage() in self._losses:
+            if traits.reads_scalar and kind and tensor.untyped_storage() in self._losses:
                 self._reached_loss(origin, differentiated=False)
-            elif traits.name in CHOOSING and kind == ABOVE and origin.made and not origin.backward:
+            elif traits.chooses_token and kind == ABOVE and origin.made and not origin.backward:
                 self._found(origin, TOKEN)
             elif not origin.fate or _printing():
                 continue
-            elif traits.name in TESTING:
+            elif traits.tests_for_nan:
                 self._update(origin, in_loss=False, ranked=False)
             # A tensor that is finite after all is a slice that leaves it out.
-            elif not kind or (kind != NAN and traits.name in ORDERING):
+            elif not kind or (kind != NAN and traits.orders):
                 self._update(origin, taken_up=True)
         origins = (origin for origin, _, kind in kinds if kind)
         return sorted(origins, key=lambda origin: (not origin.made, origin.number))
@@ -170,7 +163,7 @@ class Trails:
         what = min((kind for _, kind in bad), key=(NAN, ABOVE, BELOW).index)
         if carried and not (what == NAN and all(origin.meant and origin.what != NAN for origin in carried)):
             origin = carried[0]
-            self._update(origin, spread=origin.spread or traits.name not in COPYING)
+            self._update(origin, spread=origin.spread or not traits.casts)
         else:
             numbers = compat.tree_leaves((args, kwargs))
             meant = any(isinstance(number, float) and not math.isfinite(number) for number in numbers)
@@ -181,7 +174,7 @@ class Trails:
             origin.from_large = origin.made and any(map(_is_large, untouched))
             origin.no_targets = finite and what == NAN and floats[0].ndim == 0 and _in_a_loss_function(traits)
             self._changed(origin)
-        if traits.name in RANKING and what == NAN and len(results) == 2 and not compat.in_backward():
+        if traits.ranks and what == NAN and len(results) == 2 and not compat.in_backward():
             self._update(origin, ranked=True)
             if traits.bind(args, kwargs).get("descending", True):  # otherwise NaN comes last, and may never be chosen
                 self._choices[results[1].untyped_storage()] = origin
@@ -242,8 +235,8 @@ class Trails:
 
     def _finite(self, traits: OpTraits, inputs: list[Any], results: list[Tensor], carried: Sequence[Origin]) -> None:
         """An op has given only finite values. So it has taken up what it was given, or has overwritten it."""
-        if carried and not traits.name.endswith("_like") and not _printing():
-            replaced = set(map(compat.storage_key, _floats(inputs if traits.name in REPLACING else ())))
+        if carried and not traits.reads_only_shape and not _printing():
+            replaced = set(map(compat.storage_key, _floats(inputs if traits.replaces_nan else ())))
             for origin in carried:
                 weights = origin.weights if traits.written else origin.weights - replaced
                 self._update(origin, taken_up=True, in_loss=False, ranked=False, weights=weights)
@@ -294,7 +287,7 @@ def kind_of(tensor: Tensor) -> str | None:
 
 def _harms(origin: Origin, traits: OpTraits) -> bool:
     """A weight may hold an infinite mask on purpose, and may start as memory that nothing has set."""
-    if traits.name in WRITE_ONLY:
+    if traits.overwrites:
         return origin.computed and origin.what != BELOW
     return origin.made or origin.what == NAN
 
@@ -322,7 +315,7 @@ def _floats(values: Iterable[Any]) -> Iterable[Tensor]:
 
 
 def _read(traits: OpTraits, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    return [*args[traits.name in WRITE_ONLY :], *(value for name, value in kwargs.items() if name != "out")]
+    return [*args[traits.overwrites :], *(value for name, value in kwargs.items() if name != "out")]
 
 
 def _among(tensor: Tensor, results: Iterable[Tensor]) -> bool:

@@ -23,7 +23,7 @@ def asked_for(traits: OpTraits, args: Any, device: torch.device, vendors: Mappin
         return Arithmetic(products=FP16_SUMS)
     if dtypes & {torch.float16, torch.bfloat16} or not dtypes & {torch.float32, torch.complex64}:
         return IEEE
-    work = "conv" if "conv" in traits.name else "rnn" if "rnn" in traits.name else "matmul"
+    work = traits.precision_family
     if any(map(switch, vendors.get(device.type, ()))):
         return Arithmetic(products=SHORTENED["tf32"])
     return Arithmetic(products=SHORTENED.get(_float32(device.type, work), 0))

@@ -15,14 +15,14 @@ from runner.core.watching import Settings
 from runner.worker.pytorch import compat
 from runner.worker.verify.checker import call_signature
 from runner.worker.verify.explain import CallSites
-from runner.worker.verify.op import COPYING, WITHOUT_VALUE, OpTraits, Role, tensors_among, traits_of
+from runner.worker.verify.op import OpTraits, Role, row_of, tensors_among, traits_of
 from runner.worker.watch.budget import Budget
 from runner.worker.watch.calls import Call
 from runner.worker.watch.faults import Faults
 from runner.worker.watch.hooks import Lookouts, Sight, hidden, sees_all, tracing
 from runner.worker.watch.journal import HOST, Journal
 from runner.worker.watch.knock import Knocker
-from runner.worker.watch.nonfinite import READING, Origin, Trails, local_tensors
+from runner.worker.watch.nonfinite import Origin, Trails, local_tensors
 from runner.worker.watch.regions import COMPILED
 from runner.worker.watch.schedule import Reason, Schedule
 from runner.worker.watch.work import LAZY, OUR_FAILURE, Account, Stopwatch, readable
@@ -43,7 +43,6 @@ SELDOM = 200  # reading the loss waits for the device, so it is done once in so 
 # seconds count as warm-up. Compiling itself is left out in any case.
 COMPILED_WARM_UP = 0.05
 NO_WORK = (Role.NOTHING, Role.COMPOSITE)
-QUESTIONS = ("equal", "allclose")  # these answer with a Python value, so there is no result to check
 WHY_NOT = {
     COMPILED: "compiled code has no single ops to compare; the `compile` check covers it",
     "CUDA graphs": "a graph's ops cannot be looked at as it replays; the `graph-replay` check covers it",
@@ -54,7 +53,8 @@ WHY_NOT = {
 
 
 def wanted(name: str) -> bool:
-    return name.removesuffix("_") not in WITHOUT_VALUE or name == READING
+    row = row_of(name)
+    return not row.no_value or row.reads_scalar
 
 
 class Watch:
@@ -181,7 +181,7 @@ class Watch:
             self.journal.saw(device, first)
             if not self.faults.known(traits.packet, device):
                 call.reason = self.schedule.reason(traits, call.seen)
-        elif traits.role in NO_WORK and traits.name != READING:
+        elif traits.role in NO_WORK and not traits.reads_scalar:
             return None
         scanning = self.settings.every or self.budget.opening or self._alarm > 0
         self.trails.unbroken &= scanning
@@ -191,7 +191,7 @@ class Watch:
 
     def _start_timing(self, op: Any, args: Any, kwargs: dict[str, Any], call: Call | None) -> Stopwatch | None:
         traits = call.traits if call else traits_of(op)
-        if self.ended or traits.role in NO_WORK or traits.name in QUESTIONS:
+        if self.ended or traits.role in NO_WORK or traits.returns_bool:
             return None
         device = call.device if call else _device_of(args, kwargs)
         if device is not HOST and device.type not in LAZY and (device.type == "meta" or not readable(device)):
@@ -212,7 +212,7 @@ class Watch:
     def _count(self, op: Any, call: Call | None, stopwatch: Stopwatch) -> None:
         """Add a call's time to the job's work, now that the outcome of its check is known."""
         traits = call.traits if call else traits_of(op)
-        self._computed += traits.name not in COPYING
+        self._computed += not traits.copies
         self._add(op, _account_of(traits, call, stopwatch.device), stopwatch)
 
     def _add(self, op: Any, account: Account, stopwatch: Stopwatch) -> None:

@@ -1,7 +1,11 @@
-"""Checks one call of one ATen op against float64, on the inputs that the call really had."""
+"""Checks one call of one ATen op against float64, on the inputs that the call really had.
+
+Start at `CallCheck` in `check.py`. It cuts a large call into `pieces/`, and `call.py` judges each piece against its
+reference, within the `limits/`. Whatever is special about a particular op is in `table.py`, and reaches the rest of the
+code as fields of `OpTraits`.
+"""
 
 from runner.worker.verify.op.arguments import (
-    WRITE_ONLY,
     describe_call,
     is_sparse,
     map_arguments,
@@ -33,18 +37,15 @@ from runner.worker.verify.op.recording.records import (
     traits_of_record,
     with_forward_results,
 )
-from runner.worker.verify.op.traits import ADDING, COPYING, FUSED_LAYERS, WITHOUT_VALUE, OpTraits, Role, traits_of
+from runner.worker.verify.op.table import COPYING, approximation_error, row_of
+from runner.worker.verify.op.traits import OpTraits, Role, traits_of
 
 __all__ = [
-    "ADDING",
     "ALIGNMENT",
     "CONDITIONS",
     "COPYING",
     "DRAWS",
     "FEW",
-    "FUSED_LAYERS",
-    "WITHOUT_VALUE",
-    "WRITE_ONLY",
     "CallCheck",
     "Excuses",
     "Kind",
@@ -58,6 +59,7 @@ __all__ = [
     "Role",
     "Sampling",
     "Sensitivity",
+    "approximation_error",
     "arguments_of",
     "describe_call",
     "draw_tensors",
@@ -68,6 +70,7 @@ __all__ = [
     "measure_op",
     "named_results",
     "record_of",
+    "row_of",
     "split_arguments",
     "tensor_records",
     "tensors_among",

@@ -1,92 +1,93 @@
-"""The float64 reference of one call of an op, and what its limits must allow for."""
+"""Runs the float64 reference of one call, and tells the limits in `limits/` what to allow for in this op."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from runner.accelerators.arithmetic import Arithmetic
+from runner.worker.pytorch.compat import OpOverload
 from runner.worker.verify.compare import as_real
-from runner.worker.verify.op.arguments import dense, inputs_of, map_arguments, named_results, tensors_among
+from runner.worker.verify.op.arguments import (
+    Change,
+    clone_tensors,
+    dense,
+    map_arguments,
+    named_results,
+    tensors_of_call,
+)
 from runner.worker.verify.op.limits.sensitivity import Kind, OpReference, Results, error_of_squaring
-from runner.worker.verify.op.traits import (
-    ABSOLUTE,
-    ABSOLUTE_ROUNDINGS,
-    ACCUMULATING,
-    ADDING,
-    DROPOUT_RATES,
-    FUSED_LAYERS,
-    PROPORTIONAL,
-    SATURATING,
-)
-from runner.worker.verify.references import (
-    NoReference,
-    definition_of,
-    is_quantised_op,
-    nearest_quantised,
-    run_in_float64,
-)
+from runner.worker.verify.op.table import approximation_error
+from runner.worker.verify.op.traits import DROPOUT_RATES
+from runner.worker.verify.references import Args, Context, Kwargs, NoReference, Source, reference_of
 
 if TYPE_CHECKING:
     from runner.worker.verify.op.call import OpCall
 
-LARGE = 2**22  # elements; an op that only moves so many is redone in their own dtype, to spare memory
-MAX_REASON = 160
+# To save memory, an op that only moves values is redone in its own dtype if a tensor has more elements than this.
+MAX_UPCAST_ELEMENTS = 2**22
+# An error message from the reference is cut to this many characters.
+MAX_REASON_LENGTH = 160
+
+
+@contextmanager
+def as_no_reference(words: str) -> Iterator[None]:
+    """Turns an error of the reference into NoReference, since it says nothing about the target."""
+    try:
+        yield
+    except (RuntimeError, TypeError, IndexError, ValueError) as error:
+        raise NoReference(f"{words}: {error}".partition("\n")[0][:MAX_REASON_LENGTH]) from error
 
 
 class CallReference(OpReference):
+    """The right results of a call. `actual` holds the device's results, and `change` is applied to each argument."""
+
     is_single_op = True
 
-    def __init__(
-        self, call: "OpCall", arithmetic: Arithmetic, actual: Results, change: Callable[[Any], Any] | None = None
-    ) -> None:
-        self._call, self._actual, traits = call, actual, call.traits
-        self._args, self._kwargs = (
-            map_arguments(change, (call.args, call.kwargs)) if change else (call.args, call.kwargs)
-        )
-        self._offsets: Results = {}
-        operands = [dense(tensor) for tensor in tensors_among((*self._args, *self._kwargs.values()))]
-        kind = Kind.SUMMING if traits.kind is Kind.POINTWISE and any(t.is_complex() for t in operands) else traits.kind
+    def __init__(self, call: "OpCall", arithmetic: Arithmetic, actual: Results, change: Change | None = None) -> None:
+        traits = call.traits
+        self._call, self._actual = call, actual
+        self._args, self._kwargs = call.args, call.kwargs
+        if change:
+            self._args, self._kwargs = map_arguments(change, (call.args, call.kwargs))
+        self._offsets: Results = {}  # `accept` has moved the results by these, so every later run must do so too.
+        operands = [dense(tensor) for tensor in tensors_of_call(self._args, self._kwargs)]
+        kind = traits.kind
+        if kind is Kind.POINTWISE and any(operand.is_complex() for operand in operands):
+            kind = Kind.SUMMING  # Each part of a complex product is a sum.
         super().__init__(kind, operands, arithmetic)
-        self.accumulates = traits.name in ACCUMULATING or (arithmetic.narrow_sums and kind is Kind.SUMMING)
-        self.accumulates |= bool(call.stored) and (kind is Kind.SUMMING or traits.name in ADDING)
-        self.is_fused_layer = traits.name in FUSED_LAYERS
-        self.normalises = traits.name.endswith(("layer_norm", "group_norm", "batch_norm", "batch_norm_legit"))
-        self.rounds_each_step = "loss" in traits.name or "entropy" in traits.name
-        self.proportional = traits.name in PROPORTIONAL
-        self.absolute, self.absolute_roundings = ABSOLUTE.get(traits.name, 0), ABSOLUTE_ROUNDINGS.get(traits.name, 0)
+
+        self.accumulates = traits.accumulates or (arithmetic.narrow_sums and kind is Kind.SUMMING)
+        if call.stored and (kind is Kind.SUMMING or traits.cancels):
+            self.accumulates = True
+        self.is_fused_layer = traits.fused_layer
+        self.normalises = traits.normalises
+        self.proportional = traits.proportional
+        self.absolute, self.absolute_roundings = traits.absolute, traits.absolute_roundings
+        self.rounds_each_step = traits.is_loss
+        self.rounds_once = not (traits.fused_layer or self.accumulates or traits.cancels or traits.is_backward)
         eps = torch.finfo(call.dtype).eps
         self.float32_share = min(1, torch.finfo(torch.float32).eps / eps)
-        if self.is_fused_layer or traits.name in ACCUMULATING:
+        if traits.fused_layer or traits.accumulates:
             self.inner_roundoff = eps / 2
-        self.rounds_once = not (
-            self.is_fused_layer or self.accumulates or traits.name in ADDING or "backward" in traits.name
-        )
-        self.approximation = max(self.approximation, arithmetic.error_of(traits.name))
-        if traits.name == "linalg_matrix_exp":
+        self.approximation = max(self.approximation, approximation_error(arithmetic, traits.name))
+        if traits.repeated_squaring:
             self.approximation += error_of_squaring(operands[0])
 
     def run(self) -> Results:
         traits, args, kwargs = self._call.traits, self._args, self._kwargs
         if traits.written or self.perturbing:
-            args, kwargs = map_arguments(lambda v: v.clone() if isinstance(v, Tensor) else v, (args, kwargs))
-        try:
+            args, kwargs = clone_tensors(args, kwargs)
+        with as_no_reference("the CPU cannot redo it"):
             returned = self._compute(tuple(args), kwargs)
-        except (RuntimeError, TypeError, IndexError, ValueError) as error:  # of the reference, not of the target
-            raise NoReference(f"the CPU cannot redo it: {error}".partition("\n")[0][:MAX_REASON]) from error
-        rounds = traits.kind is not Kind.EXACT
-        results = {name: _comparable(t, rounds) for name, t in named_results(traits, args, kwargs, returned).items()}
-        if traits.name in SATURATING:
-            top = torch.finfo(self._call.dtype).max
-            results = {
-                name: t.where(~t.isfinite(), t.clamp(-top, top)) if t.is_floating_point() else t
-                for name, t in results.items()
-            }
+        results = named_results(traits, args, kwargs, returned)
+        results = {name: self._comparable(tensor) for name, tensor in results.items()}
         return results | {name: results[name] + offset for name, offset in self._offsets.items()}
 
     def accept(self, others: Results, actual: Results) -> None:
-        """Take each element from another right result, where that is closer to the device's."""
+        """Takes each element from `others`, which are also right, where that is closer to the device's result."""
         for name, own in self.results.items():
             if name in actual and (found := as_real(actual[name])).shape == own.shape == others[name].shape:
                 gaps = [(found.double() - result.double()).abs().nan_to_num(0) for result in (own, others[name])]
@@ -96,34 +97,29 @@ class CallReference(OpReference):
                     self._offsets[name] = self._offsets.get(name, 0) + moved
         self.forget_perturbations()
 
-    def _compute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _compute(self, args: Args, kwargs: Kwargs) -> Any:
         traits, stored = self._call.traits, self._call.stored
-        if stored and self.perturbing:  # the arguments are copies then
+        if stored and self.perturbing:  # `run` has cloned the arguments, so they may be changed.
             stored.add_rounding(args, kwargs)
-        if stored and stored.meaning:
-            result = stored.meaning(stored.counts, *inputs_of(traits, args, kwargs))
-            for tensor in tensors_among(map(traits.bind(args, kwargs).get, traits.written)):
-                tensor.resize_(result.shape).copy_(result)
-            return result
-        if traits.name == "native_dropout":  # held to its own mask
-            tensor, rate, training = args
-            return tensor * self._actual["output 1"] * (
-                1 / (1 - rate) if training is not False and rate < 1 else 1
-            ), None
-        if is_quantised_op(traits.op):
-            return nearest_quantised(traits.op, args, kwargs, list(self._actual.values()))
-        definition = definition_of(traits.op)
-        if not definition and any(map(traits.bind(args, kwargs).get, DROPOUT_RATES)):
+        reference = reference_of(traits.op, on_sparse=bool(stored))
+        if reference.source is Source.KERNEL and any(map(traits.bind(args, kwargs).get, DROPOUT_RATES)):
             raise NoReference("its dropout is random")
-        if definition:
-            return definition(args, kwargs, self._call.device_type)
-        return run_in_float64(traits.op, args, kwargs, self._narrowed)
+        counts = stored.counts if stored else ()
+        context = Context(self._call.device_type, self._actual, counts, on_float32=self._refuse_kernel_under_test)
+        return reference.compute(traits.op, args, kwargs, context)
 
-    def _narrowed(self, op: Any) -> None:
+    def _refuse_kernel_under_test(self, op: OpOverload) -> None:
         if self._call.device_type == "cpu" and self._call.dtype.itemsize >= 4:
             raise NoReference("it has no float64, so its only reference is the very kernel under test")
 
-
-def _comparable(tensor: Tensor, rounds: bool) -> Tensor:
-    tensor = as_real(dense(tensor))
-    return tensor.double() if tensor.is_floating_point() and (rounds or tensor.numel() <= LARGE) else tensor
+    def _comparable(self, tensor: Tensor) -> Tensor:
+        traits = self._call.traits
+        tensor = as_real(dense(tensor))
+        if not tensor.is_floating_point():
+            return tensor
+        if traits.kind is not Kind.EXACT or tensor.numel() <= MAX_UPCAST_ELEMENTS:
+            tensor = tensor.double()
+        if traits.saturates:
+            largest = torch.finfo(self._call.dtype).max
+            tensor = tensor.where(~tensor.isfinite(), tensor.clamp(-largest, largest))
+        return tensor

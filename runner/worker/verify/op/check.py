@@ -1,11 +1,11 @@
-"""The check of one call: keep what the op will overwrite, let it run, and judge its results a piece at a time."""
+"""Checks one call: saves what the op will overwrite, lets the caller run it, and judges its results piece by piece."""
 
 import math
 import random
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import torch
@@ -17,67 +17,75 @@ from runner.core.reasons.excuses import Cause, Finding, WhyNot
 from runner.core.trusted import trusted
 from runner.worker.pytorch import compat
 from runner.worker.verify.compare import Excuse, Excused, Measure, apply_excuses, defect
-from runner.worker.verify.op.arguments import is_sparse, map_arguments, named_results, tensors_among
+from runner.worker.verify.op.arguments import (
+    copy_into,
+    is_sparse,
+    map_arguments,
+    named_results,
+    tensors_of_call,
+    written_tensors,
+)
 from runner.worker.verify.op.call import Excuses, Mismatch, OpCall
 from runner.worker.verify.op.input_excuses import excuses_from_inputs
 from runner.worker.verify.op.limits.sensitivity import Results
-from runner.worker.verify.op.linalg import CONDITIONS
 from runner.worker.verify.op.pieces.checksum import suspects
 from runner.worker.verify.op.pieces.cutting import Piece, Pieces
 from runner.worker.verify.op.sparse import Malformed, is_sparse_call, sparse_piece
 from runner.worker.verify.op.traits import OpTraits
-from runner.worker.verify.references import NoReference
+from runner.worker.verify.references import Args, Kwargs, NoReference
 
-CORNERS = 2
+# A sample of pieces starts with up to this many corner pieces, where kernels most often go wrong.
+SAMPLED_CORNERS = 2
 
-Place = tuple[str, Sequence[int]]  # a result's name, and a position in it
-_chance = random.Random()  # not the module's own, which is the user's
+Place = tuple[str, Sequence[int]]  # It holds a result's name, and the position of one element in that result.
+_random = random.Random()  # The `random` module's global generator belongs to the user's job.
 
 
 @dataclass(frozen=True)
 class Sampling:
     """How much of a large call is checked."""
 
-    piece: int  # elements in one piece, about
-    most: int  # pieces
-    largest: float = math.inf  # a piece that cannot be cut to this many elements is left out
-    first: tuple[int, ...] = ()  # the numbers of pieces that must be among them
+    piece: int  # A piece has about this many elements.
+    most: int  # At most this many pieces are drawn.
+    largest: float = math.inf  # A piece that cannot be cut to this many elements is skipped.
+    first: tuple[int, ...] = ()  # The pieces with these numbers are always drawn.
 
 
 class CallCheck:
-    """Made before the op runs, and judged after. With no `sample` it covers every element.
+    """The check of one call. Create it before the op runs, and call `judge` afterwards.
 
-    `excuses` offers the caller's own excuses for a mismatch, beside those that follow from the call's inputs.
+    Without a `sample` it covers every element. `excuses` offers the caller's own excuses for a mismatch, in addition to
+    those that follow from the call's inputs.
     """
 
     def __init__(
         self,
         traits: OpTraits,
-        args: Any,
-        kwargs: dict[str, Any],
+        args: Args,
+        kwargs: Kwargs,
         device: torch.device,
         arithmetic: Arithmetic,
         sample: Sampling | None = None,
         excuses: Excuses = lambda mismatch: (),
     ) -> None:
         self.traits, self.args, self.kwargs, self.device = traits, args, kwargs, device
-        self.arithmetic, self.sample, self._own_excuses = arithmetic, sample, excuses
+        self.arithmetic, self.sample, self._callers_excuses = arithmetic, sample, excuses
         self.measures: list[Measure] = []
-        self.why_not: WhyNot | None = None  # why there is no verdict, if there is none
+        self.why_not: WhyNot | None = None  # If the call gets no verdict, this says why.
+        self.findings: list[Finding | None] = []  # There is one for each wrong result, or None if its shape is wrong.
+        self.number = 0  # This is the piece that was judged last. Judging stops at the first wrong piece.
         self._findings: dict[str, Finding] = {}
-        self.findings: list[Finding | None] = []  # for each result that is wrong; None if its shape is
-        self.number = 0  # of the piece that was judged last, which is the wrong one if any is
-        self._kept: dict[int, Piece] = {}
-        self._before: dict[int, Tensor] = {}  # by id, what a sparse call will overwrite
+        self._kept: dict[int, Piece] = {}  # These pieces hold copies of what the op overwrites.
+        self._before: dict[int, Tensor] = {}  # These are copies of what a sparse call overwrites, by `id`.
         with compat.plain_torch(), trusted():
             self._sparse = is_sparse_call(traits, args, kwargs)
-            size = sample.piece if sample else None
-            self._pieces = Pieces(
-                traits, args, kwargs, sys.maxsize if self._sparse else size
-            )  # it chooses its own part
-            self._numbers = self._chosen()
+            self._pieces = self._cut(args, kwargs)
+            self._numbers = self._choose_pieces()
             try:
-                self._keep_sparse() if self._sparse else self._keep()
+                if self._sparse:
+                    self._keep_sparse()
+                else:
+                    self._keep_overwritten()
             except NoReference as reason:
                 self.why_not = reason.why_not
 
@@ -91,128 +99,137 @@ class CallCheck:
 
     @property
     def informative(self) -> bool:
-        """Zeros would hide a wrong factor."""
+        """Whether the check could have caught a wrong factor, which a result of only zeros would hide."""
         return not self.why_not and any(measure.elements for measure in self.measures)
 
     @property
     def piece(self) -> Piece:
-        """The one that was judged last, with its arguments as they were before the op ran."""
+        """The piece that was judged last, with its arguments as they were before the op ran."""
         return self._kept.get(self.number) or self._pieces[self.number]
 
     def judge(self, returned: Any, suspect: Place | None = None) -> None:
+        """Judges what the op returned and wrote. The piece that holds `suspect` is judged first."""
         if self.why_not:
             return
         with compat.plain_torch(), trusted():
             results = named_results(self.traits, self.args, self.kwargs, returned)
             try:
-                self._judge(results, suspect)
+                self._judge_pieces(results, suspect)
             except Malformed as flaw:
                 self.measures, self.findings = [defect(str(flaw))], [None]
             except NoReference as reason:
                 if reason.__cause__ and from_a_handler(reason.__cause__):
-                    raise reason.__cause__ from None
+                    raise reason.__cause__ from None  # The job's own signal handler raised it.
                 self.measures, self.why_not = [], reason.why_not
         self._conclude()
 
     def excuse(self, excuse: Excuse) -> None:
-        """Apply an excuse that came to light only after the call was judged."""
+        """Applies an excuse that was found only after the call was judged."""
         self.measures = [apply_excuses(measure, [excuse]) for measure in self.measures]
         self._conclude()
 
     def again(self, device: torch.device, copy: Callable[[Tensor, bool], Tensor]) -> "CallCheck":
-        """The check of the same call on that device. `copy` is told whether the op will overwrite the tensor.
+        """Returns a new check of the same call on `device`, which samples only the piece that was judged last.
 
-        Outside the piece that was judged last, what the op overwrote keeps its new values.
+        `copy` copies a tensor to the device, and is told whether the op will overwrite it. What the op has overwritten
+        is restored only within that piece.
         """
         with compat.plain_torch(), trusted():
-            written = _storages(self.traits, self.args, self.kwargs)
+            written = self._written_storages()
 
             def moved(value: Any) -> Any:
                 if isinstance(value, Tensor):
-                    return copy(self._before.get(id(value), value), _shares(value, written))
+                    return copy(self._before.get(id(value), value), _is_stored_in(value, written))
                 return device if isinstance(value, torch.device) and value.type == device.type else value
 
-            args, kwargs = map_arguments(moved, self.args), map_arguments(moved, self.kwargs)
+            args, kwargs = map_arguments(moved, (self.args, self.kwargs))
             if self._kept and not self._sparse:
-                now = Pieces(self.traits, args, kwargs, self.sample.piece if self.sample else None)[self.number]
-                parts = (self._pieces[self.number], now, self.piece)
-                for original, part, before in zip(*(_tensors(p.args, p.kwargs) for p in parts), strict=True):
-                    if _shares(original, written) and part.shape == before.shape:
-                        fill(part, before)
+                pieces = (self._pieces[self.number], self._cut(args, kwargs)[self.number], self.piece)
+                for original, new, before in zip(*(tensors_of_call(p.args, p.kwargs) for p in pieces), strict=True):
+                    if _is_stored_in(original, written) and new.shape == before.shape:
+                        copy_into(new, before)
         sample = self.sample and replace(self.sample, most=1, first=(self.number,))
-        return CallCheck(self.traits, args, kwargs, device, self.arithmetic, sample, self._own_excuses)
+        return CallCheck(self.traits, args, kwargs, device, self.arithmetic, sample, self._callers_excuses)
 
     def _conclude(self) -> None:
-        """A call is not verified if most of a result was excused, or if its limits would pass a wrong result."""
+        """Marks the call as not verified if most of a result was excused, or if its limits are too loose to fail."""
         if self.wrong:
             return
-        if mostly := next((excused for excused in self.excused if excused.share > 0.5), None):
-            self.why_not = mostly.why
+        if mostly_excused := next((excused for excused in self.excused if excused.share > 0.5), None):
+            self.why_not = mostly_excused.why
         elif any(measure.inconclusive for measure in self.measures):
             self.why_not = WhyNot(Cause.ILL_CONDITIONED)
 
     def _excuses(self, mismatch: Mismatch) -> Iterable[Excuse]:
         self._findings[mismatch.name] = mismatch.finding
-        if self.traits.name not in CONDITIONS:  # those have theirs for each matrix of a batch
+        if not self.traits.is_solver:  # A solver has its own excuses, for each matrix of a batch.
             yield from excuses_from_inputs(mismatch)
-        yield from self._own_excuses(mismatch)
+        yield from self._callers_excuses(mismatch)
 
-    def _chosen(self) -> Sequence[int]:
+    def _cut(self, args: Args, kwargs: Kwargs) -> Pieces:
+        if self._sparse:  # A sparse call stays whole here, and `sparse_piece` chooses a part of it.
+            return Pieces(self.traits, args, kwargs, sys.maxsize)
+        return Pieces(self.traits, args, kwargs, self.sample.piece if self.sample else None)
+
+    def _choose_pieces(self) -> Sequence[int]:
         count, sample = len(self._pieces), self.sample
         if not sample or count == 1:
             return range(count)
         corners = self._pieces.corners()
-        likeliest = [*sample.first, *_chance.sample(corners, min(len(corners), CORNERS))]
-        others = _chance.sample(range(count), min(count, sample.most))
-        numbers = dict.fromkeys(chain(likeliest, others) if sample.most > 1 else sample.first or others)
-        return list(islice(numbers, sample.most))
+        corners = _random.sample(corners, min(len(corners), SAMPLED_CORNERS))
+        others = _random.sample(range(count), min(count, sample.most))
+        numbers = [*sample.first, *corners, *others] if sample.most > 1 else [*sample.first, *others]
+        return list(islice(dict.fromkeys(numbers), sample.most))
 
-    def _keep(self) -> None:
-        """Copy to the host each argument that shares memory with what the op will overwrite."""
-        if not (written := _storages(self.traits, self.args, self.kwargs)):
+    def _keep_overwritten(self) -> None:
+        """Copies to the host each argument of the chosen pieces that shares memory with what the op will overwrite."""
+        if not (written := self._written_storages()):
             return
 
         def kept(value: Any) -> Any:
-            return value.detach().to("cpu", copy=True) if _shares(value, written) else value
+            return value.detach().to("cpu", copy=True) if _is_stored_in(value, written) else value
 
         for number in self._numbers:
-            if self._fits((piece := self._pieces[number]).work):
-                args, kwargs = map_arguments(kept, piece.args), map_arguments(kept, piece.kwargs)
-                if isinstance(out := kwargs.get("out"), Tensor):  # of a wrong size, it would make torch warn again
+            piece = self._pieces[number]
+            if self._fits(piece.work):
+                args, kwargs = map_arguments(kept, (piece.args, piece.kwargs))
+                if isinstance(out := kwargs.get("out"), Tensor):  # An `out` of the wrong size would warn a second time.
                     kwargs["out"] = out.new_empty(0)
                 self._kept[number] = replace(piece, args=args, kwargs=kwargs)
         if not self._kept:
             raise NoReference(cause=Cause.TOO_LARGE)
 
     def _keep_sparse(self) -> None:
-        """Make the dense call. To run the op again, keep what it will overwrite, unless that is large and dense."""
+        """Makes the dense call. For `again`, it copies what the op will overwrite, unless that is large and dense."""
         piece = sparse_piece(self.traits, self.args, self.kwargs, self.sample.largest if self.sample else math.inf)
         self._kept[0] = piece
-        for tensor in tensors_among(map(self.traits.bind(self.args, self.kwargs).get, self.traits.written)):
-            if is_sparse(tensor) or tensor.numel() <= piece.most:
+        for tensor in written_tensors(self.traits, self.args, self.kwargs):
+            if is_sparse(tensor) or tensor.numel() <= piece.max_elements:
                 self._before[id(tensor)] = tensor.detach().clone()
 
-    def _judge(self, results: Results, suspect: Place | None) -> None:
-        judged = 0
-        for number in dict.fromkeys([*self._suspected(results, suspect), *self._numbers]):
+    def _judge_pieces(self, results: Results, suspect: Place | None) -> None:
+        judged_any = False
+        for number in dict.fromkeys([*self._suspected_pieces(results, suspect), *self._numbers]):
             if self._kept and number not in self._kept:
-                continue
+                continue  # The op has overwritten this piece's inputs.
             piece = self._kept.get(number) or self._pieces[number]
             parts = piece.results(results)
             if not self._fits(max(piece.work, sum(part.numel() for part in parts.values()))):
                 continue
-            self.number, judged = number, judged + 1
+            self.number = number
+            judged_any = True
             self._findings.clear()
             call = OpCall(self.traits, piece.args, piece.kwargs, self.device.type, piece.stored)
-            found = call.judge(parts, self.arithmetic, self._excuses)
-            self.measures += [measure.named(measure.name + piece.place(measure.name, results)) for measure in found]
-            self.findings = [self._findings.get(measure.name) for measure in found if not measure.ok]
+            measures = call.judge(parts, self.arithmetic, self._excuses)
+            self.measures += [measure.named(measure.name + piece.place(measure.name, results)) for measure in measures]
+            self.findings = [self._findings.get(measure.name) for measure in measures if not measure.ok]
             if self.findings:
                 return
-        if not judged:
+        if not judged_any:
             raise NoReference(cause=Cause.TOO_LARGE)
 
-    def _suspected(self, results: Results, suspect: Place | None) -> list[int]:
+    def _suspected_pieces(self, results: Results, suspect: Place | None) -> list[int]:
+        """Returns the piece that holds the caller's suspect or, without one, those that a checksum points at."""
         if not self.sample or len(self._pieces) == 1:
             return []
         places = [suspect] if suspect else []
@@ -223,27 +240,12 @@ class CallCheck:
     def _fits(self, elements: float) -> bool:
         return not self.sample or elements <= self.sample.largest
 
-
-def fill(tensor: Tensor, values: Tensor) -> Tensor:
-    """As `copy_`, which refuses a tensor that is expanded."""
-    index = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
-    tensor[index].copy_(values[index])
-    return tensor
-
-
-def _tensors(args: Any, kwargs: dict[str, Any]) -> Iterable[Tensor]:
-    return tensors_among((*args, *kwargs.values()))
+    def _written_storages(self) -> set[int]:
+        written = written_tensors(self.traits, self.args, self.kwargs)
+        if any(tensor.layout is not torch.strided and not is_sparse(tensor) for tensor in written):
+            raise NoReference("it takes a quantized or packed tensor")
+        return set(map(compat.storage_key, written))
 
 
-def _storages(traits: OpTraits, args: Any, kwargs: dict[str, Any]) -> set[int]:
-    if not traits.written:
-        return set()
-    bound = traits.bind(args, kwargs)
-    written = list(tensors_among(bound.get(name) for name in traits.written))
-    if any(tensor.layout is not torch.strided and not is_sparse(tensor) for tensor in written):
-        raise NoReference("it takes a quantized or packed tensor")
-    return set(map(compat.storage_key, written))
-
-
-def _shares(value: Any, storages: set[int]) -> bool:
+def _is_stored_in(value: Any, storages: set[int]) -> bool:
     return isinstance(value, Tensor) and compat.storage_key(value) in storages

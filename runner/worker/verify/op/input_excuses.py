@@ -1,4 +1,7 @@
-"""The excuses that follow from a call's own inputs. Each marks the elements that it explains, and no others."""
+"""Finds the excuses for a mismatch that follow from the call's own inputs, such as a NaN among them.
+
+Each excuse marks only the elements of the result that it explains. The other elements are judged as usual.
+"""
 
 import math
 import platform
@@ -12,28 +15,29 @@ from torch import Tensor
 
 from runner.core.reasons.excuses import Cause, WhyNot
 from runner.worker.verify.compare import OUTLIER_RATIO, Excuse, differing, finite
-from runner.worker.verify.op.arguments import WRITE_ONLY, tensors_among
+from runner.worker.verify.op.arguments import tensors_among
 from runner.worker.verify.op.call import Mismatch
 from runner.worker.verify.op.limits.formula import ALGORITHM, FLOAT32, MARGIN
 from runner.worker.verify.op.limits.sensitivity import Kind
-from runner.worker.verify.op.pieces.axes import EVERY, Axes, splits_of
+from runner.worker.verify.op.pieces.axes import Axes, Label, labelled_dims, splits_of
 from runner.worker.verify.references import NoReference
 
-Marks = Callable[[Tensor], Tensor]  # given an input, it is true for the elements in question
+Marks = Callable[[Tensor], Tensor]  # It takes an input, and returns a mask of the elements in question.
 
-SQUARABLE = 1e15  # beyond this, or under its reciprocal, float32 cannot hold a long sum of squares
-SQUARING = re.compile("norm|var|std|dist|adam|adagrad")  # the names of the ops that square their inputs
-# These ops have a rule for NaN and infinity that every device keeps, so such an input excuses nothing.
-WITH_A_RULE = re.compile(r"nan.*|is(nan|finite|\w*inf)|fm(ax|in)|eq|ne|[lg][te]|logical.*|any|all|count_.*|_amp.*")
-ORDERING = re.compile("max|min|sort|topk|relu|threshold")  # of the ops that only move values, these have no such rule
-PROBES = (math.nan, 1e30, -1e30, 0.25)  # put in the place of an input, to see which results depend on it
-HUGE_LOGIT = 2.0**20  # float32 holds a larger one no better than to a tenth, which is then an exponent
-OUTLIER = 32  # times the median of its image: a value whose rounding error shows in its neighbours
+# float32 cannot hold a long sum of squares of values above this size, or below its reciprocal.
+MAX_SQUARABLE = 1e15
+# These values are put in place of an input element, to see which results depend on it.
+PROBES = (math.nan, 1e30, -1e30, 0.25)
+# Above this size float32 is only accurate to about a tenth, and attention uses such a value as an exponent.
+HUGE_LOGIT = 2.0**20
+# The rounding error of a pixel that is this many times its channel's median shows in its neighbours (empirical).
+OUTLIER_TO_MEDIAN = 32
 
 
 def excuses_from_inputs(mismatch: Mismatch) -> Iterator[Excuse]:
+    """Yields the excuses one at a time, so that the later ones cost nothing if an earlier one suffices."""
     found, expected = mismatch.found, mismatch.expected
-    if not _has_a_rule_for_nan(mismatch):
+    if not _is_defined_for_nan(mismatch):
         if explained := _by_nan_or_infinity(mismatch):
             yield explained
         yield Excuse(WhyNot(Cause.UNDEFINED), expected.isnan() & differing(found, expected))
@@ -43,24 +47,24 @@ def excuses_from_inputs(mismatch: Mismatch) -> Iterator[Excuse]:
         yield Excuse(WhyNot(Cause.FAST_CONVOLUTION), _by_fast_convolution(mismatch))
 
 
-def _has_a_rule_for_nan(mismatch: Mismatch) -> bool:
+def _is_defined_for_nan(mismatch: Mismatch) -> bool:
     traits, dtype = mismatch.call.traits, mismatch.found.dtype
-    if traits.kind is Kind.EXACT:  # a copy keeps a NaN, unless it is to a dtype that cannot hold one
-        return not ORDERING.search(traits.name) and dtype.is_floating_point and dtype.itemsize > 1
-    return bool(WITH_A_RULE.fullmatch(traits.name))
+    if traits.kind is Kind.EXACT:  # A copy keeps a NaN, unless its result's dtype cannot hold one.
+        return not traits.compares and dtype.is_floating_point and dtype.itemsize > 1
+    return traits.defined_for_nan
 
 
 def _by_nan_or_infinity(mismatch: Mismatch) -> Excuse | None:
-    """An earlier op or the model made these inputs, and devices differ in what they make of them.
+    """Excuses what a NaN or an infinity among the inputs explains, since devices differ in how they treat those.
 
-    What depends on a NaN may be anything. An infinity has rules, but a kernel's formula may turn it into a NaN. A
-    kernel may also spread either through the part of the call that holds it, as by multiplying it with a mask's zero.
+    An element that depends on a NaN may be anything. IEEE 754 has rules for an infinity, but a kernel's formula may
+    turn one into a NaN. A kernel may also spread either through its row or head, by multiplying with a mask's zero.
     """
 
     def unusual(values: Tensor) -> Tensor:
-        if SQUARING.search(mismatch.call.traits.name):
+        if mismatch.call.traits.squares:
             return ~values.isfinite()
-        return values.isnan() | values.isposinf()  # a negative infinity is a mask, which these must handle
+        return values.isnan() | values.isposinf()  # Negative infinity is a mask, which a kernel must handle.
 
     if not any(unusual(tensor).any() for tensor in _inputs(mismatch).values()):
         return None
@@ -76,21 +80,21 @@ def _by_nan_or_infinity(mismatch: Mismatch) -> Excuse | None:
 
 
 def _by_overflow(mismatch: Mismatch) -> Tensor:
-    """A model that has diverged or vanished overflows float32 inside a healthy kernel, which gives NaN or infinity.
+    """Marks the elements where very large or very small inputs push a healthy kernel out of float32's range.
 
-    An op that squares its inputs may also lose a term, as in a division by that infinity, so its results may be off by
-    twice their own size.
+    That happens in a model that has diverged or vanished, and gives NaN or infinity. An op that squares its inputs may
+    also lose a term, by dividing by such an infinity, so its results may be off by twice their own size.
     """
     found, expected = mismatch.found.double(), mismatch.expected
     if mismatch.call.dtype not in (torch.float32, torch.bfloat16):
         return torch.zeros_like(found, dtype=torch.bool)
-    squares = SQUARING.search(mismatch.call.traits.name)
+    squares = mismatch.call.traits.squares
 
     def out_of_range(values: Tensor) -> Tensor:
         if not squares:
-            return finite(values) > SQUARABLE  # masks are negative, and do not count
+            return finite(values) > MAX_SQUARABLE  # A huge negative value is a mask, and does not count.
         sizes = finite(values).abs()
-        return (sizes > SQUARABLE) | bool(0 < sizes.max() < 1 / SQUARABLE)
+        return (sizes > MAX_SQUARABLE) | bool(0 < sizes.max() < 1 / MAX_SQUARABLE)
 
     reached = _depending_on(mismatch, out_of_range)
     if not squares:
@@ -100,13 +104,14 @@ def _by_overflow(mismatch: Mismatch) -> Tensor:
 
 
 def _by_huge_logits(mismatch: Mismatch) -> Tensor:
-    """Attention's backward pass takes its weights from a rounded logsumexp, which in a diverged head means nothing."""
+    """Marks the diverged heads in attention's backward op, whose weights come from a logsumexp that is too coarse."""
     inputs = _inputs(mismatch)
 
     def huge(values: Tensor) -> Tensor:
-        if values is inputs.get(("logsumexp", 0)):  # a negative one comes from a mask
+        if values is inputs.get(("logsumexp", 0)):  # A huge negative logsumexp comes from a mask.
             return finite(values) > HUGE_LOGIT
-        return (finite(values).abs() > HUGE_LOGIT) & any(values is inputs.get((name, 0)) for name in ("query", "key"))
+        is_query_or_key = any(values is inputs.get((name, 0)) for name in ("query", "key"))
+        return (finite(values).abs() > HUGE_LOGIT) & is_query_or_key
 
     if ("logsumexp", 0) not in inputs:
         return torch.zeros_like(mismatch.expected, dtype=torch.bool)
@@ -114,24 +119,29 @@ def _by_huge_logits(mismatch: Mismatch) -> Tensor:
 
 
 def _by_fast_convolution(mismatch: Mismatch) -> Tensor:
-    """Winograd and FFT convolutions mix a channel's pixels, so each may be off by some roundings of the largest."""
-    call, found, sizes = mismatch.call, mismatch.found, finite(mismatch.expected).abs()
+    """Marks the errors that a Winograd or FFT convolution may make in a channel that has an outlier.
+
+    These algorithms mix a channel's pixels, so each pixel may be off by a few roundings of the largest one.
+    """
+    call, found = mismatch.call, mismatch.found
+    sizes = finite(mismatch.expected).abs()
     direct = call.device_type == "cpu" and torch.backends.mkldnn.enabled and platform.machine() in ("x86_64", "AMD64")
-    if "convolution" not in call.traits.name or direct or sizes.ndim < 3:
+    if not call.traits.is_convolution or direct or sizes.ndim < 3:
         return torch.zeros_like(found, dtype=torch.bool)
-    pixels, each_channel = sizes.flatten(2), (*sizes.shape[:2], *[1] * (sizes.ndim - 2))
+    pixels = sizes.flatten(2)
+    each_channel = (*sizes.shape[:2], *[1] * (sizes.ndim - 2))
     largest, median = pixels.amax(2).view(each_channel), pixels.median(2).values.view(each_channel)
     unit = torch.finfo(found.dtype).eps / 2 + FLOAT32 * ALGORITHM + mismatch.arithmetic.products
-    beside_an_outlier = (largest > OUTLIER * median) & (OUTLIER_RATIO * sizes < largest)
+    beside_an_outlier = (largest > OUTLIER_TO_MEDIAN * median) & (OUTLIER_RATIO * sizes < largest)
     return beside_an_outlier & ((found.double() - mismatch.expected).abs() <= MARGIN * unit * largest)
 
 
 def _inputs(mismatch: Mismatch) -> dict[tuple[str, int], Tensor]:
-    """The float tensors that the op reads, by their argument and their place in its list."""
+    """Returns the floating-point tensors that the op reads, by argument name and position in that argument's list."""
     call = mismatch.call
     bound = call.traits.bind(call.args, call.kwargs)
     unread = {"out"} & call.kwargs.keys()
-    if call.traits.name in WRITE_ONLY or bound.get("beta") == 0:
+    if call.traits.overwrites or bound.get("beta") == 0:
         unread |= {"self"}
     return {
         (name, at): tensor
@@ -142,7 +152,7 @@ def _inputs(mismatch: Mismatch) -> dict[tuple[str, int], Tensor]:
 
 
 def _depending_on(mismatch: Mismatch, marks: Marks) -> Tensor:
-    """The elements of the result whose right value changes if the marked elements of the inputs do."""
+    """Marks the elements of the result whose right value changes when the marked elements of the inputs change."""
     marked = {id(tensor): found for tensor in _inputs(mismatch).values() if (found := marks(tensor)).any()}
     depending = torch.zeros_like(mismatch.expected, dtype=torch.bool)
     if not marked:
@@ -153,22 +163,22 @@ def _depending_on(mismatch: Mismatch, marks: Marks) -> Tensor:
         def probed(value: Any, probe: float = probe) -> Any:
             return value.masked_fill(marked[id(value)], probe) if id(value) in marked else value
 
-        with suppress(NoReference):  # an op may refuse such a value
+        with suppress(NoReference):  # An op may refuse such a value.
             if (after := mismatch.expected_if(probed)).shape == depending.shape:
                 depending |= differing(after, before)
     return depending
 
 
 def _in_a_part_with(mismatch: Mismatch, marks: Marks) -> Tensor:
-    """The elements of the result in each independent part of the call, such as a row or a head, with a marked input."""
+    """Marks the result in each independent part of the call, such as a row or a head, that has a marked input."""
     call, shape = mismatch.call, mismatch.expected.shape
     splits = splits_of(call.traits, call.traits.bind(call.args, call.kwargs))
-    split = next((split for split in splits if split.results.keys() & {mismatch.name, EVERY}), None)
-    if split is None:  # the call has no independent parts that are known
+    split = next((split for split in splits if split.axes_of(mismatch.name) is not None), None)
+    if split is None:  # No independent parts are known for this op.
         anywhere = call.traits.kind is not Kind.EXACT and any(marks(t).any() for t in _inputs(mismatch).values())
         return _depending_on(mismatch, marks) | anywhere
-    result_axes = split.results.get(mismatch.name, split.results.get(EVERY, {}))
-    item = re.search(r"\[(\d+)\]$", mismatch.name)  # an op on lists treats each tensor by itself
+    result_axes = split.axes_of(mismatch.name) or {}
+    item = re.search(r"\[(\d+)\]$", mismatch.name)  # An op on lists treats each tensor independently.
     reached = torch.zeros(shape, dtype=torch.bool)
     for (name, at), tensor in _inputs(mismatch).items():
         if not item or at == int(item[1]):
@@ -176,14 +186,14 @@ def _in_a_part_with(mismatch: Mismatch, marks: Marks) -> Tensor:
     return reached
 
 
-def _projected(marked: Tensor, axes: Axes, shape: torch.Size, result_axes: Axes, lengths: dict[Any, int]) -> Tensor:
-    """Carries an input's marks over to the result, along the axes that the two share. It broadcasts to `shape`."""
-    own = {label: dim % marked.ndim for dim, label in axes.items() if -marked.ndim <= dim < marked.ndim}
-    theirs = {dim % len(shape): label for dim, label in result_axes.items() if -len(shape) <= dim < len(shape)}
-    shared = sorted(dim for dim, label in theirs.items() if label in own)
-    marked = marked.movedim([own[theirs[dim]] for dim in shared], list(range(len(shared))))
+def _projected(marked: Tensor, axes: Axes, shape: torch.Size, result_axes: Axes, lengths: dict[Label, int]) -> Tensor:
+    """Carries an input's marks over to the result, along the axes that they share. The mask broadcasts to `shape`."""
+    input_dims = {label: dim for dim, label in labelled_dims(axes, marked.ndim)}
+    result_labels = dict(labelled_dims(result_axes, len(shape)))
+    shared = sorted(dim for dim, label in result_labels.items() if label in input_dims)
+    marked = marked.movedim([input_dims[result_labels[dim]] for dim in shared], list(range(len(shared))))
     marked = marked.reshape(*marked.shape[: len(shared)], -1).any(-1)
-    for at, dim in enumerate(shared):  # an axis may count groups, each of several elements
-        groups = math.gcd(marked.shape[at], shape[dim], lengths.get(theirs[dim], 0))
+    for at, dim in enumerate(shared):  # An axis may count groups of several elements each.
+        groups = math.gcd(marked.shape[at], shape[dim], lengths.get(result_labels[dim], 0))
         marked = marked.unflatten(at, (groups, -1)).any(at + 1).repeat_interleave(shape[dim] // groups, at)
     return marked.view([size if dim in shared else 1 for dim, size in enumerate(shape)])

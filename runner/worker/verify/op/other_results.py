@@ -1,8 +1,13 @@
-"""The other results of a call that are as right as its reference, as kernels may round a number before they use it."""
+"""Finds other results of a call that are as right as its float64 reference.
+
+A healthy kernel may round a scalar argument to the tensor's dtype or to float32 before it uses it. And an op such as
+`floor_divide` or `histc` jumps at a boundary, so an input within rounding of that boundary may land on either side.
+"""
 
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,48 +18,54 @@ from runner.worker.pytorch import compat
 from runner.worker.verify.op.arguments import inputs_of, tensors_among
 from runner.worker.verify.op.call_reference import CallReference
 from runner.worker.verify.op.limits.sensitivity import Kind, Results
-from runner.worker.verify.op.ties import bin_bounds
-from runner.worker.verify.op.traits import STEPPED
-from runner.worker.verify.references import NoReference, definition_of
+from runner.worker.verify.op.row import Steps
+from runner.worker.verify.references import NoReference, Source, reference_of
 
 if TYPE_CHECKING:
     from runner.worker.verify.op.call import OpCall
 
-STEP_REACH = 2  # roundings of its dtype, by which a kernel's quotient may miss the true one
+# A kernel's quotient may miss the true one by this many times the dtype's epsilon (empirical).
+QUOTIENT_ERROR = 2
+# bf16 holds every integer up to this exactly.
+MAX_EXACT_INTEGER = 256
 
 
 def other_right_results(call: "OpCall", arithmetic: Arithmetic, actual: Results) -> Iterator[Results]:
-    """A kernel may round a Python number to the tensor's dtype or to float32 before it uses it."""
-    if call.device_type != "cpu" and definition_of(call.traits.op):  # such as the true GELU for its approximation
-        on_a_cpu = copy.copy(call)
-        on_a_cpu.device_type = "cpu"
+    traits = call.traits
+    if call.device_type != "cpu" and reference_of(traits.op).source is Source.DEFINITION:
+        # A device may compute what the CPU does, such as the true GELU where it is allowed an approximation.
+        on_cpu = copy.copy(call)
+        on_cpu.device_type = "cpu"
         with suppress(NoReference):
-            yield CallReference(on_a_cpu, arithmetic, actual).results
-    given = compat.tree_leaves((call.args, call.kwargs))
-    has_number = any(type(v) in (int, float) or (isinstance(v, Tensor) and not v.ndim) for v in given)
-    rounds = has_number and call.traits.kind is not Kind.SUMMING
-    for dtype in dict.fromkeys([call.dtype, torch.float32]) if rounds or call.traits.name in STEPPED else ():
-
-        def rounded(value: Any, dtype: torch.dtype = dtype) -> Any:
-            if type(value) is float or (type(value) is int and abs(value) > 256):
-                return type(value)(
-                    torch.tensor(value, dtype=torch.float64).to(dtype).double().nan_to_num(value, value, value)
-                )
-            scalar = isinstance(value, Tensor) and not value.is_nested and not value.ndim and value.is_floating_point()
-            return value.to(dtype).double() if scalar else value
-
+            yield CallReference(on_cpu, arithmetic, actual).results
+    leaves = compat.tree_leaves((call.args, call.kwargs))
+    has_scalar = any(type(leaf) in (int, float) or (isinstance(leaf, Tensor) and not leaf.ndim) for leaf in leaves)
+    if not (traits.steps or (has_scalar and traits.kind is not Kind.SUMMING)):
+        return
+    for dtype in dict.fromkeys([call.dtype, torch.float32]):
         with suppress(NoReference):
-            yield CallReference(call, arithmetic, actual, rounded).results
-        if call.traits.name in STEPPED and (call.traits.name != "div" or call.kwargs.get("rounding_mode")):
+            yield CallReference(call, arithmetic, actual, partial(_round_scalar, dtype)).results
+        if traits.steps and (traits.steps is not Steps.ROUNDING_MODE or call.kwargs.get("rounding_mode")):
             with suppress(NoReference):
                 yield _across_steps(call, arithmetic, actual, dtype)
 
 
-def _across_steps(call: "OpCall", arithmetic: Arithmetic, actual: Results, dtype: torch.dtype) -> Results:
-    """The CPU's results in this dtype, as far as a step that lies within rounding of the inputs explains them.
+def _round_scalar(dtype: torch.dtype, value: Any) -> Any:
+    if type(value) is float or (type(value) is int and abs(value) > MAX_EXACT_INTEGER):
+        rounded = torch.tensor(value, dtype=torch.float64).to(dtype).double()
+        return type(value)(rounded.nan_to_num(value, value, value))
+    if isinstance(value, Tensor) and not value.is_nested and not value.ndim and value.is_floating_point():
+        return value.to(dtype).double()
+    return value
 
-    They cannot be taken whole, as on a CPU they come from the very kernel under test.
+
+def _across_steps(call: "OpCall", arithmetic: Arithmetic, actual: Results, dtype: torch.dtype) -> Results:
+    """Returns the CPU's results in this dtype, but only where a boundary within rounding of the inputs explains them.
+
+    They cannot be accepted everywhere, because if the target is the CPU they come from the kernel under test.
     """
+    first = next(tensors_among(call.args))
+    slack = QUOTIENT_ERROR * torch.finfo(dtype).eps
 
     def results_with(change: Callable[[Tensor], Tensor]) -> Results:
         def changed(value: Any) -> Any:
@@ -65,18 +76,32 @@ def _across_steps(call: "OpCall", arithmetic: Arithmetic, actual: Results, dtype
     def scaled(factor: float) -> Results:
         return results_with(lambda tensor: tensor * factor if tensor is first else tensor)
 
-    first, reach = next(tensors_among(call.args)), STEP_REACH * torch.finfo(dtype).eps
-    narrow, below, own, above = results_with(lambda t: t.to(dtype)), scaled(1 - reach), scaled(1), scaled(1 + reach)
-    for name, result in narrow.items():
-        if call.traits.name.startswith("hist"):  # a value may fall into the next bin, but none is lost
-            kept = (result.sum() - own[name].sum()).abs() <= torch.finfo(dtype).eps * own[name].abs().sum()
-            narrow[name] = result if kept else own[name]
-            if call.traits.name == "histc":
+    results = results_with(lambda tensor: tensor.to(dtype))
+    below, exact, above = scaled(1 - slack), scaled(1), scaled(1 + slack)
+    for name, result in results.items():
+        if call.traits.steps in (Steps.BINS, Steps.EQUAL_BINS):  # A value may fall into the next bin, but none is lost.
+            same_total = (result.sum() - exact[name].sum()).abs() <= torch.finfo(dtype).eps * exact[name].abs().sum()
+            results[name] = result if same_total else exact[name]
+            if call.traits.steps is Steps.EQUAL_BINS:
                 values, bins, low, high = inputs_of(call.traits, call.args, call.kwargs)
-                narrow[name] = narrow[name].clamp(*bin_bounds(values, bins, low, high, reach))
+                results[name] = results[name].clamp(*_bin_bounds(values, bins, low, high, slack))
         elif result.is_floating_point():
-            sides = torch.stack([below[name], own[name], above[name]])
-            stepped = (above[name] + below[name] - 2 * own[name]).abs() > reach * own[name].abs()
-            far = (above[name] - below[name]).abs() >= 1  # a quotient so large that it crosses a step both ways
-            narrow[name] = result.clamp(sides.amin(0), sides.amax(0)).where(stepped | far, own[name])
-    return narrow
+            sides = torch.stack([below[name], exact[name], above[name]])
+            near_a_step = (above[name] + below[name] - 2 * exact[name]).abs() > slack * exact[name].abs()
+            # A very large quotient crosses a step in both directions, so the second difference above misses it.
+            near_a_step |= (above[name] - below[name]).abs() >= 1
+            results[name] = result.clamp(sides.amin(0), sides.amax(0)).where(near_a_step, exact[name])
+    return results
+
+
+def _bin_bounds(values: Tensor, bins: int, low: float, high: float, relative_slack: float) -> tuple[Tensor, Tensor]:
+    """Returns the fewest and the most values that each bin of `histc` may hold, if its edges are slightly off."""
+    values = values[values.isfinite()].double().sort().values
+    if low == high and len(values):
+        low, high = float(values[0]), float(values[-1])
+    if low == high:
+        low, high = low - 1, high + 1
+    edges = torch.linspace(low, high, bins + 1, dtype=torch.float64)
+    slack = relative_slack * (abs(low) + abs(high))
+    before, after = torch.searchsorted(values, edges - slack), torch.searchsorted(values, edges + slack, right=True)
+    return (before[1:] - after[:-1]).clamp_min(0).double(), (after[1:] - before[:-1]).double()

@@ -1,62 +1,89 @@
 """Turns a call on sparse tensors into the same call on dense ones, which the op checker then judges as any other.
 
-Tensors are made dense here from their indices and values, so that no kernel under test takes part. Of a call that is
-too large, some rows and columns are taken: those of a few stored values, and as many others.
+Tensors are made dense here from their indices and values, so that no kernel under test takes part. If a call is too
+large for that, only some rows and columns are taken: those that hold a few of the stored values, and as many others.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from runner.core.reasons.excuses import Cause
-from runner.worker.verify.op.arguments import MOST_DENSE, is_sparse, map_arguments, tensors_among
-from runner.worker.verify.op.call import Stored
+from runner.worker.verify.op.arguments import (
+    MAX_DENSE_ELEMENTS,
+    is_sparse,
+    map_arguments,
+    tensors_among,
+    tensors_of_call,
+)
+from runner.worker.verify.op.call import StoredValues
 from runner.worker.verify.op.limits.formula import TRUNCATION
 from runner.worker.verify.op.limits.sensitivity import Kind, Results
-from runner.worker.verify.op.pieces.axes import EVERY, PRODUCTS, Axes, Split, splits_of
-from runner.worker.verify.op.pieces.cutting import WHOLE, Piece
-from runner.worker.verify.op.traits import STEPPED, OpTraits
-from runner.worker.verify.references import MEANINGS, NoReference
+from runner.worker.verify.op.pieces.axes import (
+    ALL_RESULTS,
+    WHOLE,
+    Axes,
+    Label,
+    Split,
+    factors_of,
+    labelled_dims,
+    splits_of,
+)
+from runner.worker.verify.op.pieces.cutting import Piece
+from runner.worker.verify.op.row import Cut, Steps
+from runner.worker.verify.op.traits import OpTraits, dense_traits_of
+from runner.worker.verify.references import Args, Kwargs, NoReference
 
-MOST_STORED = 8  # times as many values may be stored as are made dense, since each is only copied once
-PLACES = (4096, 1024, 256, 64, 16, 4, 1)  # the numbers of stored values that are tried, until their part fits
-# These jump at some values, and the sum of several values that are stored in one place may round to either side.
-JUMPING = STEPPED - {"div"} | {"ceil", "floor", "trunc", "frac", "sign", "sgn", "signbit", "angle"}
-JUMPING |= {"threshold_backward", "any"}
+# A tensor may store this many times the number of elements that are made dense, since its values are copied only once.
+MAX_STORED_RATIO = 8
+# A call that is too large is tried with each of these numbers of sampled rows and columns, until its part fits.
+SAMPLE_SIZES = (4096, 1024, 256, 64, 16, 4, 1)
+# This labels the inner axis of a product, which can be left out wherever the sparse operand stores nothing.
+INNER = "k"
 
-Chosen = dict[Any, Tensor]  # by label, the places along that axis that are taken, in order
+Chosen = dict[Label, Tensor]  # For each axis, it has the sorted positions that are taken.
 
 
 class Malformed(Exception):
-    """A sparse result whose indices are wrong, whatever its values are."""
+    """Raised for a sparse result whose indices are invalid, whatever its values are."""
 
 
-def is_sparse_call(traits: OpTraits, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether it takes a sparse tensor, or makes one."""
-    if traits.name.startswith("_to_sparse") or "sparse" in str(kwargs.get("layout")):
+def is_sparse_call(traits: OpTraits, args: Args, kwargs: Kwargs) -> bool:
+    """Returns whether the call takes a sparse tensor, or makes one."""
+    if traits.makes_sparse or "sparse" in str(kwargs.get("layout")):
         return True
-    if traits.name == "_embedding_bag_backward":
+    if traits.optionally_sparse:
         return bool(traits.bind(args, kwargs)["sparse"])
-    return any(map(is_sparse, tensors_among((*args, *kwargs.values()))))
+    return any(map(is_sparse, tensors_of_call(args, kwargs)))
+
+
+class Densified(NamedTuple):
+    """A dense copy of one operand. `StoredValues` describes the last two fields."""
+
+    values: Tensor
+    counts: Tensor
+    spread: Tensor | None
 
 
 @dataclass(frozen=True)
 class Entries:
-    """A sparse tensor of any layout, on the host. A place may be listed several times, and then holds their sum."""
+    """A sparse tensor of any layout, in COO form on the host. A position that is listed twice holds the sum."""
 
     shape: Sequence[int]
-    indices: Tensor  # a row for each sparse dimension
-    values: Tensor  # its first dimension goes with the columns of `indices`, and the others are the dense ones
+    indices: Tensor  # This has a row for each sparse dimension, and a column for each entry.
+    values: Tensor  # The first dimension runs over the entries, and the others are the tensor's dense dimensions.
 
     @classmethod
-    def of(cls, tensor: Tensor, most: float) -> "Entries":
-        tensor, coo = tensor.detach(), tensor.layout is torch.sparse_coo
+    def of(cls, tensor: Tensor, max_elements: float) -> "Entries":
+        tensor = tensor.detach()
+        coo = tensor.layout is torch.sparse_coo
         values = tensor._values() if coo else tensor.values()
-        if values.numel() > MOST_STORED * most:
+        if values.numel() > MAX_STORED_RATIO * max_elements:
             raise NoReference(cause=Cause.TOO_LARGE)
         if coo:
             return cls(tensor.shape, tensor._indices().cpu(), values.cpu())
@@ -75,6 +102,7 @@ class Entries:
         return cls(tensor.shape, indices, values.cpu().flatten(0, rows.ndim - 1))
 
     def select(self, dim: int, places: Tensor) -> "Entries":
+        """Does what `index_select` does, for sorted positions."""
         shape = [len(places) if at == dim else size for at, size in enumerate(self.shape)]
         if dim >= len(self.indices):
             return Entries(shape, self.indices, self.values.index_select(dim - len(self.indices) + 1, places))
@@ -84,10 +112,12 @@ class Entries:
         return Entries(shape, indices, self.values[kept])
 
     def sums(self, values: Tensor) -> Tensor:
-        """A dense tensor in which these values, which stand in for the stored ones, are added up in float64."""
-        wide = torch.complex128 if values.is_complex() else torch.float64 if values.is_floating_point() else torch.int64
-        dense = torch.zeros(math.prod(self.shape[: len(self.indices)]), *values.shape[1:], dtype=wide)
-        return dense.index_add_(0, self.flat_indices(), values.to(wide)).view(self.shape)
+        """Returns a dense tensor in which `values`, one for each entry, are added up in 64 bits."""
+        dtype = torch.float64 if values.is_floating_point() else torch.int64
+        if values.is_complex():
+            dtype = torch.complex128
+        dense = torch.zeros(math.prod(self.shape[: len(self.indices)]), *values.shape[1:], dtype=dtype)
+        return dense.index_add_(0, self.flat_indices(), values.to(dtype)).view(self.shape)
 
     def flat_indices(self) -> Tensor:
         flat = self.indices.new_zeros(self.indices.shape[1])
@@ -95,14 +125,13 @@ class Entries:
             flat = flat * side + row
         return flat
 
-    def dense(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Returns its dense values, and what `Stored` calls its counts and its spread."""
+    def dense(self) -> Densified:
         sums, counts = self.sums(self.values), self.sums(torch.ones(()).expand(self.values.shape))
         if sums.dtype is torch.int64 or not (counts > 1).any():
-            return sums.to(self.values.dtype), counts, None
-        # Rounding moves a sum by a share of its terms, and terms that are alike all round the same way.
+            return Densified(sums.to(self.values.dtype), counts, None)
+        # Rounding moves a sum by a fraction of its terms' sizes, and similar terms all round the same way.
         spread = self.sums(self.values.abs()) + sums.abs() * counts / TRUNCATION
-        return sums.to(self.values.dtype), counts, spread * (counts > 1)
+        return Densified(sums.to(self.values.dtype), counts, spread * (counts > 1))
 
     @property
     def in_bounds(self) -> bool:
@@ -110,131 +139,150 @@ class Entries:
         return bool(((self.indices >= 0) & (self.indices < sides[:, None])).all())
 
 
+Operand = TypeVar("Operand", Tensor, Entries, Tensor | Entries)
+
+
 @dataclass(frozen=True)
 class SparsePiece(Piece):
-    """Its arguments are dense copies on the host, and so are the results that it gives."""
+    """The part of a sparse call that is checked. Its arguments and results are dense copies on the host."""
 
     chosen: Chosen | None = None
-    most: float = MOST_DENSE
+    max_elements: float = MAX_DENSE_ELEMENTS
+    coalesces: bool = False
 
     def results(self, whole: Results) -> Results:
-        axes, parts = (self.axes or {}).get(EVERY, {}), {}
-        coalesces = self.stored and self.stored.traits.packet == "aten._coalesce"
+        axes = (self.axes or {}).get(ALL_RESULTS, {})
+        parts = {}
         for name, tensor in whole.items():
-            entries = Entries.of(tensor, self.most) if is_sparse(tensor) else None
+            entries = Entries.of(tensor, self.max_elements) if is_sparse(tensor) else None
             if entries and not entries.in_bounds:
                 raise Malformed(f"{name}: it has an index that is out of bounds")
-            if entries and coalesces and (entries.flat_indices().diff() <= 0).any():
+            if entries and self.coalesces and (entries.flat_indices().diff() <= 0).any():
                 raise Malformed(f"{name}: its indices are repeated or out of order")
             part = _selected(entries or tensor, axes, self.chosen or {})
-            if math.prod(part.shape) > self.most:
+            if math.prod(part.shape) > self.max_elements:
                 raise NoReference(cause=Cause.TOO_LARGE)
             parts[name] = part.sums(part.values).to(tensor.dtype) if isinstance(part, Entries) else part
         return parts
 
     def place(self, result: str, whole: Results) -> str:
-        return " in some of its rows and columns" * bool(self.chosen)
+        return " in some of its rows and columns" if self.chosen else ""
 
 
-def sparse_piece(traits: OpTraits, args: Any, kwargs: dict[str, Any], most: float) -> SparsePiece:
-    """The call on dense tensors, or a part of it that has at most this many elements."""
-    meaning, most = MEANINGS.get(traits.name), min(most, MOST_DENSE)
-    if meaning:
-        traits = replace(
-            traits, name=meaning.like, kind=Kind.POINTWISE if meaning.like in ("add", "mul") else Kind.SUMMING
-        )
+def sparse_piece(traits: OpTraits, args: Args, kwargs: Kwargs, max_elements: float) -> SparsePiece:
+    """Returns the call on dense tensors, or a part of it that has at most this many elements."""
+    max_elements = min(max_elements, MAX_DENSE_ELEMENTS)
+    coalesces = traits.coalesces
+    traits = dense_traits_of(traits.op)
     kwargs = {name: _emptied(value) if name in traits.written else value for name, value in kwargs.items()}
     named = dict(zip(traits.arguments, args, strict=False)) | kwargs
     operands = [(name, tensor) for name, value in named.items() for tensor in tensors_among([value])]
-    entries = {id(tensor): Entries.of(tensor, most) for _, tensor in operands if is_sparse(tensor)}
+    entries = {id(tensor): Entries.of(tensor, max_elements) for _, tensor in operands if is_sparse(tensor)}
     if not all(each.in_bounds for each in entries.values()):
         raise NoReference("it was given an index that is out of bounds", Cause.UNDEFINED)
     split = _split_of(traits, traits.bind(args, kwargs))
     labelled = [(entries.get(id(tensor), tensor), split.arguments.get(name, {})) for name, tensor in operands]
-    chosen, work = _choose(labelled, split, most)
+    chosen, work = _choose(labelled, split, max_elements)
 
-    parts = [_dense(_selected(operand, axes, chosen)) for operand, axes in labelled]
-    dense, counts, spreads = ([part[at] for part in parts] for at in range(3))
-    if any(spread is not None for spread in spreads):
-        to_whole_numbers = (dtype := kwargs.get("dtype")) and not (dtype.is_floating_point or dtype.is_complex)
-        if traits.name in JUMPING or kwargs.get("rounding_mode") or to_whole_numbers:
+    parts = [_densified(_selected(operand, axes, chosen)) for operand, axes in labelled]
+    if any(part.spread is not None for part in parts):
+        if _is_discontinuous(traits, kwargs):
             raise NoReference("it steps where a sum of repeated entries may round either way")
-        traits = replace(traits, kind=Kind.SUMMING) if traits.kind is Kind.EXACT else traits
-    copies = iter(dense)
+        if traits.kind is Kind.EXACT:
+            traits = replace(traits, kind=Kind.SUMMING)
+    copies = (part.values for part in parts)
     args, kwargs = map_arguments(lambda value: next(copies) if isinstance(value, Tensor) else value, (args, kwargs))
-    stored = Stored(traits, meaning.function if meaning else None, counts, spreads)
-    return SparsePiece(args, kwargs, work, axes=split.results, stored=stored, chosen=chosen, most=most)
+    stored = StoredValues(traits, [part.counts for part in parts], [part.spread for part in parts])
+    return SparsePiece(
+        args,
+        kwargs,
+        work,
+        axes=split.results,
+        stored=stored,
+        chosen=chosen,
+        max_elements=max_elements,
+        coalesces=coalesces,
+    )
 
 
-def _dense(operand: Tensor | Entries) -> tuple[Any, ...]:
+def _is_discontinuous(traits: OpTraits, kwargs: Kwargs) -> bool:
+    dtype = kwargs.get("dtype")
+    casts_to_integers = dtype and not (dtype.is_floating_point or dtype.is_complex)
+    always_steps = traits.steps and traits.steps is not Steps.ROUNDING_MODE
+    return bool(traits.jumps or always_steps or kwargs.get("rounding_mode") or casts_to_integers)
+
+
+def _densified(operand: Tensor | Entries) -> Densified:
     if isinstance(operand, Entries):
         return operand.dense()
-    return operand.detach().to("cpu", copy=True), torch.ones(()).expand(operand.shape), None
+    return Densified(operand.detach().to("cpu", copy=True), torch.ones(()).expand(operand.shape), None)
 
 
 def _emptied(out: Any) -> Any:
     return torch.empty(0, dtype=out.dtype) if isinstance(out, Tensor) else out
 
 
-def _split_of(traits: OpTraits, bound: dict[str, Any]) -> Split:
-    """A product's inner axis is labelled `k`, as it can be left out wherever the sparse operand stores nothing."""
+def _split_of(traits: OpTraits, bound: Kwargs) -> Split:
+    """Returns the axes along which a part of the call can be taken."""
     splits = splits_of(traits, bound)
     if len(splits) != 1 or not all(isinstance(bound[name], Tensor) for name in splits[0].arguments):
         return WHOLE
     arguments = dict(splits[0].arguments)
-    if traits.name in PRODUCTS:
-        left, right = traits.arguments[PRODUCTS[traits.name] :][:2]
-        arguments |= {left: arguments[left] | {-1: "k"}, right: arguments[right] | {-2: "k"}}
+    if traits.cut is Cut.MATMUL:
+        left, right = factors_of(traits)
+        arguments |= {left: arguments[left] | {-1: INNER}, right: arguments[right] | {-2: INNER}}
     return replace(splits[0], arguments=arguments)
 
 
-def _choose(operands: list[tuple[Tensor | Entries, Axes]], split: Split, most: float) -> tuple[Chosen, float]:
-    """Returns the places that are taken along each axis, and the number of elements that this leaves."""
-    lengths: dict[Any, int] = {}
-    stored: dict[Any, list[Tensor]] = {}
-    terms = [(elements, set(labels)) for elements, labels in split.between]
+def _choose(operands: list[tuple[Tensor | Entries, Axes]], split: Split, max_elements: float) -> tuple[Chosen, float]:
+    """Returns the positions that are taken along each axis, and the number of elements that this leaves."""
+    lengths: dict[Label, int] = {}
+    stored: dict[Label, list[Tensor]] = {}  # For each axis, these are the sparse operands' indices along it.
+    tensors = [(elements, set(labels)) for elements, labels in split.created]
     for operand, axes in operands:
         dims = _dims(operand.shape, axes)
-        terms.append((math.prod(operand.shape), set(dims.values())))
+        tensors.append((math.prod(operand.shape), set(dims.values())))
         for dim, label in dims.items():
             lengths[label] = operand.shape[dim]
             if isinstance(operand, Entries) and dim < len(operand.indices):
                 stored.setdefault(label, []).append(operand.indices[dim])
 
-    chosen: Chosen = {}
-    for count in (*PLACES, 0):
-        shares = {label: len(places) / lengths[label] for label, places in chosen.items()}
-        if (work := sum(size * math.prod(shares.get(label, 1) for label in labels) for size, labels in terms)) <= most:
-            return chosen, work
-        chosen = {
-            label: torch.cat([_spaced(length, count), *(at[_spaced(len(at), count)] for at in stored.get(label, []))])
-            for label, length in lengths.items()
-            if label != "k" and count
-        }
-        chosen = {label: places.unique() for label, places in chosen.items()}
+    def sample(count: int) -> Chosen:
+        chosen: Chosen = {}
+        for label, length in lengths.items():
+            if label != INNER:
+                occupied = [indices[_spaced(len(indices), count)] for indices in stored.get(label, [])]
+                chosen[label] = torch.cat([_spaced(length, count), *occupied]).unique()
         for operand, axes in operands:
-            inner = [dim for dim, label in _dims(operand.shape, axes).items() if label == "k"]
-            if inner and "k" not in chosen and isinstance(operand, Entries) and inner[0] < len(operand.indices):
-                chosen["k"] = _selected(operand, axes, chosen).indices[inner[0]].unique()
+            inner = [dim for dim, label in _dims(operand.shape, axes).items() if label == INNER]
+            if inner and isinstance(operand, Entries) and inner[0] < len(operand.indices):
+                chosen[INNER] = _selected(operand, axes, chosen).indices[inner[0]].unique()
+                break
+        return chosen
+
+    everything: Chosen = {}
+    for chosen in chain([everything], map(sample, SAMPLE_SIZES)):
+        shares = {label: len(places) / lengths[label] for label, places in chosen.items()}
+        work = sum(size * math.prod(shares.get(label, 1) for label in labels) for size, labels in tensors)
+        if work <= max_elements:
+            return chosen, work
     raise NoReference(cause=Cause.TOO_LARGE)
 
 
 def _spaced(length: int, count: int) -> Tensor:
-    """Up to this many places of an axis, evenly spaced from its last to its first."""
+    """Returns up to `count` positions along an axis, evenly spaced from its last to its first."""
     return torch.linspace(length - 1, 0, min(count, length), dtype=torch.float64).round().long()
 
 
 def _dims(shape: Sequence[int], axes: Axes) -> Axes:
-    """The labelled dimensions, without those that are broadcast."""
-    return {
-        dim % len(shape): label for dim, label in axes.items() if -len(shape) <= dim < len(shape) and shape[dim] > 1
-    }
+    """Returns the labelled dimensions, without those that are broadcast."""
+    return {dim: label for dim, label in labelled_dims(axes, len(shape)) if shape[dim] > 1}
 
 
-def _selected(operand: Any, axes: Axes, chosen: Chosen) -> Any:
-    """The part of a dense tensor, or of the entries of a sparse one, that lies at the chosen places."""
+def _selected(operand: Operand, axes: Axes, chosen: Chosen) -> Operand:
+    """Returns the part of a dense tensor, or of a sparse one's entries, that lies at the chosen positions."""
     places = {dim: chosen[label] for dim, label in _dims(operand.shape, axes).items() if label in chosen}
-    for dim in sorted(places, key=lambda dim: len(places[dim]) / operand.shape[dim]):  # the deepest cut first
+    for dim in sorted(places, key=lambda dim: len(places[dim]) / operand.shape[dim]):  # Drop the most first.
         if isinstance(operand, Entries):
             operand = operand.select(dim, places[dim])
         else:

@@ -1,19 +1,20 @@
-"""Finds the code that computes what an op should give, in float64 on the CPU."""
+"""Finds the code that computes what an op should return, in float64 on the CPU. Start at `lookup.py`."""
 
-from runner.worker.verify.references.definitions import NoReference, by_definition, definition_of
+from runner.worker.verify.references.definitions import by_definition
 from runner.worker.verify.references.definitions.tools import IN_FLOAT32
-from runner.worker.verify.references.no_float64 import run_in_float64
-from runner.worker.verify.references.quantised import is_quantised_op, nearest_quantised, run_quantised
-from runner.worker.verify.references.sparse import MEANINGS
+from runner.worker.verify.references.lookup import is_quantised_op, reference_of, run_in_float64, run_quantised
+from runner.worker.verify.references.registry import Args, Context, Kwargs, NoReference, Source
 
 __all__ = [
     "IN_FLOAT32",
-    "MEANINGS",
+    "Args",
+    "Context",
+    "Kwargs",
     "NoReference",
+    "Source",
     "by_definition",
-    "definition_of",
     "is_quantised_op",
-    "nearest_quantised",
+    "reference_of",
     "run_in_float64",
     "run_quantised",
 ]

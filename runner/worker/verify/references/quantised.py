@@ -1,34 +1,50 @@
-"""The ops of torch's dynamic quantisation, in float64 on the very same quantised weights.
+"""References for the ops of torch's dynamic quantisation, in float64 on the same quantised weights.
 
-Such a product also rounds its other operand to 8 bits as it runs. The reference of a whole pass leaves that out, and
-the simulation of rounding has it. So has the reference of one op, which can therefore be as tight as any other.
+A dynamically quantised product also rounds its activations to 8 bits as it runs. The reference of a whole pass leaves
+that rounding out, and the simulation of rounding includes it. The reference of a single op includes it too, so its
+limits can be as tight as those of any other op.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from runner.worker.pytorch import compat
+from runner.worker.pytorch.compat import OpOverload
 from runner.worker.verify.references.definitions import recurrent
+from runner.worker.verify.references.registry import (
+    Args,
+    Context,
+    Kwargs,
+    Reference,
+    Source,
+    arguments_by_name,
+    register,
+)
 
-NEAR_TIE = 2e-4  # of a step: float32 may round a value that is so close to halfway either way
-SPREAD = 4  # after one such turn, a recurrent layer's results stray by up to so many times what quantising costs
-MANY = 64  # elements, among which a stray cannot pass for a wrong scale
+# A float32 kernel may round an activation either way if it is within this fraction of a step of halfway (empirical).
+NEAR_TIE = 2e-4
+# After one such flip, a recurrent layer's results may drift by this many times the error of quantising (empirical).
+MAX_DRIFT = 4
+# In a result with at least this many elements, drift cannot be mistaken for a wrong scale (empirical).
+MIN_ELEMENTS_FOR_SCALE = 64
 CELLS = {"lstm": recurrent.LSTM, "gru": recurrent.GRU, "rnn_tanh": recurrent.TANH, "rnn_relu": recurrent.RELU}
 
 
-class Packed:
-    """A packed linear layer, which stands where the transposed weight does: `x @ packed.T` has the bias too."""
+class PackedLinear:
+    """A packed linear layer that can stand in for a weight matrix: `x @ layer.T` applies the weight and the bias."""
 
-    def __init__(self, packed: Any, reduce_range: bool, coarseness: float) -> None:
-        weight, bias = packed.unpack()
-        self._weight, self._bias, self.T = _exact(weight), None if bias is None else bias.detach().double(), self
-        self._coarseness = coarseness * weight.is_quantized  # fp16 weights leave the other operand as it is
+    def __init__(self, packed: torch.ScriptObject, reduce_range: bool, coarseness: float) -> None:
+        weight, bias = packed.unpack()  # type: ignore[attr-defined]
+        self.T = self
+        self._weight = _dequantised(weight)
+        self._bias = None if bias is None else bias.detach().double()
+        self._coarseness = coarseness if weight.is_quantized else 0.0  # With fp16 weights, activations are not rounded.
         self._reduce_range = reduce_range and torch.backends.quantized.engine != "qnnpack"
-        self.slack: Tensor | float = 0.0  # how far the near ties can move the last result
+        self.slack: Tensor | float = 0.0  # This is how far the near ties can move the latest result.
 
     def __rmatmul__(self, x: Tensor) -> Tensor:
         if self._coarseness and x.numel():
@@ -41,58 +57,57 @@ class Packed:
         return x @ self._weight.T if self._bias is None else x @ self._weight.T + self._bias
 
 
-Unpack = Callable[[Any, bool], Any]
+Unpack = Callable[[torch.ScriptObject, bool], Any]  # It takes packed weights and `reduce_range`.
+Formula = Callable[[Kwargs, Unpack], Any]  # It takes the op's arguments by name.
 
 
-@cache
-def is_quantised_op(op: Any) -> bool:
-    return hasattr(op, "overloadpacket") and str(op.overloadpacket) in DEFINED
-
-
-def run_quantised(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], coarseness: float = 0.0) -> Any:
-    """`coarseness` is the step to which activations are rounded, as a share of the kernel's own; 0 for none."""
-    return _computed(op, args, kwargs, coarseness)[0]
-
-
-def nearest_quantised(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], found: list[Tensor]) -> Any:
-    """Of the results that a healthy kernel may give, those closest to `found`."""
-    right, layers = _computed(op, args, kwargs, 1.0)
-    if len(layers) < 2:
+def _compute(formula: Formula, op: OpOverload, args: Args, kwargs: Kwargs, context: Context) -> Any:
+    """Computes a quantised op. Given the device's results, it returns the nearest that a healthy kernel may give."""
+    arguments = arguments_by_name(op, args, kwargs)
+    if not context.actual:
+        return _evaluate(formula, arguments, context.coarseness)[0]
+    found = list(context.actual.values())
+    right, layers = _evaluate(formula, arguments, coarseness=1.0)
+    if len(layers) < 2:  # The op is not recurrent, so the effect of a near tie is known for each element.
         slack = layers[0].slack if layers else 0.0
         return found[0].double().clamp(right - slack, right + slack) if right.shape == found[0].shape else right
-    pairs = list(zip(_several(right), _several(run_quantised(op, args, kwargs)), strict=True))
-    slack = SPREAD * max(float((own - exact).abs().max()) for own, exact in pairs)
-    results = [_strayed(own, actual.double(), slack) for (own, _), actual in zip(pairs, found, strict=True)]
+    unrounded, _ = _evaluate(formula, arguments, coarseness=0.0)
+    pairs = list(zip(_as_tuple(right), _as_tuple(unrounded), strict=True))
+    slack = MAX_DRIFT * max(float((own - exact).abs().max()) for own, exact in pairs)
+    results = [_with_drift(own, actual.double(), slack) for (own, _), actual in zip(pairs, found, strict=True)]
     return tuple(results) if isinstance(right, tuple) else results[0]
 
 
-def _strayed(right: Tensor, found: Tensor, slack: float) -> Tensor:
-    """Straying has no common direction, so it excuses a wrong scale only by as much as it is itself."""
+def _evaluate(formula: Formula, arguments: Kwargs, coarseness: float) -> tuple[Any, list[PackedLinear]]:
+    """Returns the formula's result, and the linear layers that it used."""
+    layers: list[PackedLinear] = []
+
+    def unpack(packed: torch.ScriptObject, reduce_range: bool) -> PackedLinear:
+        layers.append(PackedLinear(packed, reduce_range, coarseness))
+        return layers[-1]
+
+    return formula(arguments, unpack), layers
+
+
+def _with_drift(right: Tensor, found: Tensor, slack: float) -> Tensor:
+    """Moves each element of `right` towards `found`, by at most `slack`.
+
+    Drift has no common direction, so it may account for an error of scale only up to its own relative size.
+    """
     if right.shape != found.shape or not (norm := float(right.norm())):
         return right
-    gain = float(((found - right) * right).sum()) / norm**2 if right.numel() >= MANY else 0.0
-    stray = (found - right * (1 + gain)).clamp(-slack, slack)
-    reach = float(stray.norm()) / norm
-    return right * (1 + max(-reach, min(gain, reach))) + stray
+    gain = float(((found - right) * right).sum()) / norm**2 if right.numel() >= MIN_ELEMENTS_FOR_SCALE else 0.0
+    drift = (found - right * (1 + gain)).clamp(-slack, slack)
+    max_gain = float(drift.norm()) / norm
+    return right * (1 + max(-max_gain, min(gain, max_gain))) + drift
 
 
-def _several(result: Any) -> tuple[Tensor, ...]:
+def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _computed(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], coarseness: float) -> tuple[Any, list[Packed]]:
-    layers: list[Packed] = []
-
-    def unpack(packed: Any, reduce_range: bool) -> Packed:
-        layers.append(Packed(packed, reduce_range, coarseness))
-        return layers[-1]
-
-    schema = compat.schema_of(op).arguments
-    given = {a.name: a.default_value for a in schema} | dict(zip((a.name for a in schema), args, strict=False)) | kwargs
-    return DEFINED[str(op.overloadpacket)](str(op.overloadpacket), given, unpack), layers
-
-
-def _exact(weight: Tensor) -> Tensor:
+def _dequantised(weight: Tensor) -> Tensor:
+    """Returns a weight's values in float64. torch's own `dequantize` would round them to float32."""
     if not weight.is_quantized:
         return weight.detach().double()
     if weight.qscheme() == torch.per_tensor_affine:
@@ -101,15 +116,18 @@ def _exact(weight: Tensor) -> Tensor:
     return (weight.int_repr().double() - zeros[:, None]) * scales[:, None]
 
 
-def _linear(name: str, given: dict[str, Any], unpack: Unpack) -> Tensor:
-    result = given["X"] @ unpack(given["W_prepack"], given.get("reduce_range", False))
-    return result.relu() if "relu" in name else result
+def _linear(given: Kwargs, unpack: Unpack) -> Tensor:
+    return given["X"] @ unpack(given["W_prepack"], given.get("reduce_range", False))
 
 
-def _layers(name: str, given: dict[str, Any], unpack: Unpack) -> tuple[Tensor, ...]:
+def _linear_relu(given: Kwargs, unpack: Unpack) -> Tensor:
+    return _linear(given, unpack).relu()
+
+
+def _recurrent_layers(cell: str, given: Kwargs, unpack: Unpack) -> tuple[Tensor, ...]:
     weights = []
-    for cell in given["params"]:
-        *_, settings, packed = cell.__getstate__()[0]
+    for parameters in given["params"]:
+        *_, settings, packed = parameters.__getstate__()[0]
         weights += [unpack(layer, any(settings)) for layer in packed]
     results = recurrent.layers(
         given["data"] if "data" in given else given["input"],
@@ -120,32 +138,40 @@ def _layers(name: str, given: dict[str, Any], unpack: Unpack) -> tuple[Tensor, .
         given["dropout"],
         given["train"],
         given["bidirectional"],
-        mode=CELLS[name.rpartition("_")[2]],
+        mode=CELLS[cell],
         batch_sizes=given["batch_sizes"].tolist() if "batch_sizes" in given else (),
     )
     return tuple(result for result in results if result is not None)
 
 
-def _cell(name: str, given: dict[str, Any], unpack: Unpack) -> Any:
-    mode = CELLS[name.removeprefix("quantized.quantized_").removesuffix("_cell_dynamic")]
-    states = [state[None] for state in given["hx"]] if mode == recurrent.LSTM else given["hx"][None]
+def _recurrent_cell(cell: str, given: Kwargs, unpack: Unpack) -> Tensor | tuple[Tensor, Tensor]:
+    states = [state[None] for state in given["hx"]] if cell == "lstm" else given["hx"][None]
     weights = [unpack(given[part], False) for part in ("w_ih", "w_hh")]
-    _, h, c = recurrent.layers(given["input"][None], weights, states, 1, False, 0, False, False, mode=mode)
+    _, h, c = recurrent.layers(given["input"][None], weights, states, 1, False, 0, False, False, mode=CELLS[cell])
     assert h is not None
     return h[0] if c is None else (h[0], c[0])
 
 
-def _embedding(name: str, given: dict[str, Any], unpack: Unpack) -> Tensor:
-    table = _exact(torch.ops.quantized.embedding_bag_unpack(given["weight"]))
-    if "bag" not in name:
-        return table[given["indices"]]
+def _embedding_table(given: Kwargs) -> Tensor:
+    return _dequantised(torch.ops.quantized.embedding_bag_unpack(given["weight"]))
+
+
+def _embedding_bag(given: Kwargs, unpack: Unpack) -> Tensor:
+    """Sums each bag, as the kernel does whatever its `mode` says."""
     options = {key: given[key] for key in ("offsets", "per_sample_weights", "include_last_offset")}
-    return torch.nn.functional.embedding_bag(given["indices"], table, mode="sum", **options)  # whatever its `mode`
+    return torch.nn.functional.embedding_bag(given["indices"], _embedding_table(given), mode="sum", **options)
 
 
-DEFINED: dict[str, Callable[[str, dict[str, Any], Unpack], Any]] = {
-    **{f"quantized.linear{relu}_dynamic{fp16}": _linear for relu in ("", "_relu") for fp16 in ("", "_fp16")},
-    **dict.fromkeys(["aten.quantized_lstm", "aten.quantized_gru"], _layers),
-    **{f"quantized.quantized_{cell}_cell_dynamic": _cell for cell in CELLS},
-    **dict.fromkeys(["quantized.embedding_byte", "quantized.embedding_bag_byte"], _embedding),
+_FORMULAS: dict[str, Formula] = {
+    "quantized::linear_dynamic": _linear,
+    "quantized::linear_dynamic_fp16": _linear,
+    "quantized::linear_relu_dynamic": _linear_relu,
+    "quantized::linear_relu_dynamic_fp16": _linear_relu,
+    "aten::quantized_lstm": partial(_recurrent_layers, "lstm"),
+    "aten::quantized_gru": partial(_recurrent_layers, "gru"),
+    **{f"quantized::quantized_{cell}_cell_dynamic": partial(_recurrent_cell, cell) for cell in CELLS},
+    "quantized::embedding_byte": lambda given, unpack: _embedding_table(given)[given["indices"]],
+    "quantized::embedding_bag_byte": _embedding_bag,
 }
+for _name, _formula in _FORMULAS.items():
+    register(f"{_name}.*", Reference(Source.QUANTISED, partial(_compute, _formula)))

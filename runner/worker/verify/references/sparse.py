@@ -1,27 +1,48 @@
-"""What each op on sparse tensors means, in ops on dense ones. An op that is not listed here means the same on both."""
+"""References for ops on sparse tensors, written in ops on dense ones.
+
+An op that is not listed here means the same on both. Each function takes `counts`, which tells a stored zero from a
+value that is not stored (see `Context.counts`), and then the op's arguments in the order of its schema.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from runner.worker.verify.references.definitions import NoReference, indexed
+from runner.worker.pytorch.compat import OpOverload
+from runner.worker.verify.references.definitions import indexed
 from runner.worker.verify.references.definitions.tools import blocks, joined
+from runner.worker.verify.references.registry import (
+    Args,
+    Context,
+    Kwargs,
+    NoReference,
+    Reference,
+    Source,
+    arguments_by_name,
+    register,
+    written_arguments,
+    written_by,
+)
 
-Counts = Sequence[Tensor]  # for each tensor among the arguments, how many values it stores at each place
+Counts = Sequence[Tensor]
 
 
-@dataclass(frozen=True)
-class Meaning:
-    like: str  # the dense op whose axes and limits it has
-    function: Callable[..., Any]  # it takes the counts, and then the op's arguments in their order
+def _compute(function: Callable[..., Any], op: OpOverload, args: Args, kwargs: Kwargs, context: Context) -> Any:
+    """Calls one of the functions below, and writes its result where an in-place or `out=` overload would."""
+    outs = kwargs.keys() & written_arguments(op)
+    inputs = [value for name, value in arguments_by_name(op, args, kwargs).items() if name not in outs]
+    result = function(context.counts, *inputs)
+    for tensor in written_by(op, args, kwargs):
+        tensor.resize_(result.shape).copy_(result)
+    return result
 
 
 def _softmax(counts: Counts, x: Tensor, dim: int, *_: Any) -> Tensor:
-    """A value that is not stored counts as a negative infinity, and stays unstored."""
+    """Treats a value that is not stored as negative infinity, and leaves it out of the result."""
     return x.where(counts[0] > 0, -math.inf).softmax(dim).where(counts[0] > 0, 0)
 
 
@@ -44,14 +65,15 @@ def _sum_backward(counts: Counts, grad: Tensor, x: Tensor, dims: list[int]) -> T
 
 
 def _product_of_stored(counts: Counts, x: Tensor, dims: list[int], *_: Any) -> Tensor:
-    x, stored = x.where(counts[0] > 0, 1), counts[0] > 0
+    stored = counts[0] > 0
+    x = x.where(stored, 1)
     for dim in dims or range(x.ndim):
         x, stored = x.prod(dim, keepdim=True), stored.any(dim, keepdim=True)
     return x.where(stored, 0)
 
 
 def _projected(counts: Counts, x: Tensor, _: Tensor, every_match: bool = True) -> Tensor:
-    """A value counts once for each time that the mask stores its place, or only once."""
+    """Keeps the values where the mask stores one. With `every_match`, a repeated position multiplies its value."""
     return (x * counts[1] if every_match else x).where(counts[1] > 0, 0).to(x.dtype)
 
 
@@ -60,12 +82,13 @@ def _addmm(counts: Counts, x: Tensor, left: Tensor, right: Tensor, beta: Any, al
 
 
 def _reduced_product(counts: Counts, left: Tensor, right: Tensor, reduce: str) -> tuple[Tensor, None]:
-    """Each element is the sum, mean, largest or smallest of the terms that `left` stores."""
+    """Returns a matrix product that takes the sum, mean, maximum or minimum of the terms that `left` stores."""
     rows, columns = counts[0].nonzero(as_tuple=True)
+    how = {"max": "amax", "min": "amin"}.get(reduce, reduce)
     parts = []
     for some in blocks(right.shape[1], len(rows)):
         terms = left[rows, columns, None] * right[columns, some]
-        empty, how = terms.new_zeros(len(left), terms.shape[1]), {"max": "amax", "min": "amin"}.get(reduce, reduce)
+        empty = terms.new_zeros(len(left), terms.shape[1])
         parts.append(empty.scatter_reduce(0, rows[:, None].expand_as(terms), terms, how, include_self=False))
     return joined(parts, 1), None
 
@@ -84,6 +107,7 @@ def _bag_backward(counts: Counts, grad: Tensor, indices: Tensor, offsets: Tensor
     )
 
 
+# A row holds the sparse ops, the dense op whose axes and error limits they share, and their function.
 _TABLE: tuple[tuple[str, str, Callable[..., Any]], ...] = (
     ("_coalesce _to_dense _to_sparse", "add", lambda counts, x, *_: x.clone()),
     ("_to_sparse_csr _to_sparse_csc _to_sparse_bsr _to_sparse_bsc", "add", lambda counts, x, *_: x.clone()),
@@ -107,4 +131,7 @@ _TABLE: tuple[tuple[str, str, Callable[..., Any]], ...] = (
     ("_sparse_log_softmax_backward_data", "_log_softmax_backward_data", _log_softmax_backward),
     ("_embedding_bag_backward", "_embedding_bag_sparse_backward", _bag_backward),
 )
-MEANINGS = {name: Meaning(like, function) for names, like, function in _TABLE for name in names.split()}
+for _names, _like, _function in _TABLE:
+    _reference = Reference(Source.SPARSE, partial(_compute, _function), _like, pointwise=_like in ("add", "mul"))
+    for _name in _names.split():
+        register(f"aten::{_name}.*", _reference)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from runner.worker.pytorch.compat import DispatchMode, tree_leaves, tree_map_only
 from runner.worker.verify.references.definitions import NoReference, definition_of
-from runner.worker.verify.references.definitions.registry import written_by
+from runner.worker.verify.references.registry import written_by
 
 
 def widened(tensor):

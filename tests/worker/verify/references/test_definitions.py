@@ -15,7 +15,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from runner.worker.pytorch.compat import schema_of, tree_leaves
 from runner.worker.pytorch.modes import Ops
 from runner.worker.verify.references.definitions import NoReference, by_definition, definition_of, pools, tools
-from runner.worker.verify.references.definitions.registry import FUNCTIONS, Bound, written_by
+from runner.worker.verify.references.definitions.registry import bind
+from runner.worker.verify.references.registry import REFERENCES, Source, written_by
 from tests.worker.verify.references.defined import Compared, assert_defined, backward
 
 aten = torch.ops.aten
@@ -525,11 +526,12 @@ def test_only_the_pixels_that_float32_may_take_from_a_neighbour_are_left_to_it()
 
 
 def test_every_name_is_an_op_and_every_argument_is_accounted_for():
-    ops = {name: overload(name) for name in FUNCTIONS}
+    definitions = {name: found.compute for (name, _), found in REFERENCES.items() if found.source is Source.DEFINITION}
+    ops = {name: overload(name.removeprefix("aten::")) for name in definitions}
     if torch.__version__ >= "2.13":
         assert [name for name, op in ops.items() if op is None] == []
     refused = {
-        name for op, f in zip(ops.values(), FUNCTIONS.values(), strict=True) if op for name in Bound(op, f).unknown
+        name for op, f in zip(ops.values(), definitions.values(), strict=True) if op for name in bind(op, f).unknown
     }
     assert refused <= {"alibi_slopes", "block_table", "seqused_k", "seqlen_k", "window_size", "dropout_mask", "bias"}
 
@@ -586,8 +588,8 @@ def test_by_definition_replaces_what_a_wrong_kernel_returns_and_writes():
 def test_definitions_import_neither_sympy_nor_the_compiler():
     code = """if True:
         import sys, torch, torch.nn.functional as F
-        from runner.worker.modes import Ops
-        from runner.worker.verify.definitions import by_definition
+        from runner.worker.pytorch.modes import Ops
+        from runner.worker.verify.references import by_definition
         x = torch.rand(2, 2, 2, 2, dtype=torch.float64, requires_grad=True)
         with Ops(by_definition):
             y = F.scaled_dot_product_attention(x, x, x, is_causal=True)

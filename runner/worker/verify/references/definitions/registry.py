@@ -1,20 +1,32 @@
-"""Which function defines which op. Arguments are matched by name, so one function serves every spelling of an op."""
+"""Registers a plain function as the definition of ATen ops.
+
+Arguments are matched to the function's parameters by name, so one function can serve every variant of an op.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from runner.core.reasons.excuses import Cause, WhyNot
-from runner.worker.pytorch.compat import schema_of, tree_leaves
+from runner.worker.pytorch.compat import OpOverload, schema_of
+from runner.worker.verify.references.registry import (
+    Args,
+    Context,
+    Kwargs,
+    NoReference,
+    Reference,
+    Source,
+    arguments_by_name,
+    defaults_of,
+    register,
+    registered,
+)
 
-Definition = Callable[[tuple[Any, ...], dict[str, Any], str], Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {}
-
-# The name that the definitions use, and those that some schemas use instead.
+# This maps a parameter name that the definitions use to the names that some schemas use for the same argument.
 _SPELLINGS = {
     "x": "self input",
     "grad": "grad_output grad_out grad_out_ grad_y",
@@ -31,83 +43,80 @@ _SPELLINGS = {
     "cum_seq_k": "cu_seqlens_k",
 }
 _NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
-# These choose a dtype, or which outputs are wanted, so a function need not take them.
+# These arguments only choose a dtype, or which outputs are wanted, so a definition need not take them.
 NO_EFFECT = {"half_to_float", "input_dtype", "out_dtype", "dtype", "output_mask", "grad_input_mask"}
 
 
-class NoReference(Exception):
-    """This call has no value to compare. The text tells the user why."""
-
-    def __init__(self, words: str = "", cause: Cause = Cause.NO_REFERENCE) -> None:
-        self.why_not = WhyNot(cause, words)
-        super().__init__(str(self.why_not))
-
-
 def define(names: str, unused: str = "", any_tensor: bool = False) -> Callable[[Function], Function]:
-    """Make a function the definition of these ATen overloads, and of their in-place forms.
+    """Registers the decorated function as the definition of these ATen overloads and of their in-place forms.
 
-    It is given the arguments that it names, and `device` if it names that. `unused` lists those that cannot change the
-    result. Outputs that it leaves off at the end are private. Unless it takes `any_tensor`, a call on integers, complex
-    numbers or a nested tensor is left to the op's own kernel, as if there were no definition.
+    The function receives the arguments that it names, and the device's type if it has a parameter `device`. It may omit
+    trailing outputs, which are then not compared. `unused` lists the arguments that cannot change the result. Unless
+    `any_tensor` is set, a call on integers, complex numbers or a nested tensor is left to the op's own kernel.
     """
 
-    def register(function: Function) -> Function:
-        vars(function).update(unused=unused.split(), any_tensor=any_tensor)
-        FUNCTIONS.update(dict.fromkeys(names.split(), function))
+    def decorate(function: Function) -> Function:
+        reference = Reference(Source.DEFINITION, Definition(function, tuple(unused.split()), any_tensor))
+        for name in names.split():
+            register(f"aten::{name}", reference)
         return function
 
-    return register
+    return decorate
+
+
+def definition_of(op: OpOverload) -> Callable[[Args, Kwargs, str], Any] | None:
+    """Returns the op's reference if that is a definition, as a function of the arguments and the device's type."""
+    reference = registered(op)
+    if reference is None or reference.source is not Source.DEFINITION:
+        return None
+    return lambda args, kwargs, device_type: reference.compute(op, args, kwargs, Context(device_type))
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """A function with the options that `define` was given. Calling it adapts the function to one op's schema."""
+
+    function: Callable[..., Any]
+    unused: tuple[str, ...]
+    any_tensor: bool
+
+    def __call__(self, op: OpOverload, args: Args, kwargs: Kwargs, context: Context) -> Any:
+        first = args[0]
+        if not self.any_tensor and isinstance(first, Tensor) and (first.is_nested or not first.is_floating_point()):
+            return op(*args, **kwargs)
+        binding = bind(op, self)
+        values = arguments_by_name(op, args, kwargs) | {"device": context.device_type}
+        for name in binding.unknown:
+            if isinstance(values[name], Tensor) or values[name] != defaults_of(op)[name]:
+                raise NoReference(f"its argument {name} has no definition")
+        returned = self.function(**{parameter: values[name] for name, parameter in binding.parameters.items()})
+        results = returned if isinstance(returned, tuple) else (returned,)
+        if binding.outputs < 2:
+            return results[0]
+        outputs = dict(enumerate(results))
+        wanted = dict(enumerate(values.get("output_mask", values.get("grad_input_mask", ()))))
+        return tuple(outputs.get(at) if wanted.get(at, True) else None for at in range(binding.outputs))
+
+
+@dataclass(frozen=True)
+class Binding:
+    """How the schema of one op matches a definition's parameters."""
+
+    parameters: dict[str, str]  # This maps an argument's name to the parameter that receives it.
+    unknown: list[str]  # The definition does not cover these arguments, which a later torch may have added.
+    outputs: int
 
 
 @cache
-def definition_of(op: Any) -> Definition | None:
-    namespace, _, name = op.name().partition("::")
-    base, dot, overload = name.partition(".")
-    if namespace != "aten":
-        return None
-    if name in FUNCTIONS:
-        return Bound(op, FUNCTIONS[name])
-    if base.endswith("_") and (pure := base[:-1] + dot + overload) in FUNCTIONS:
-        bound = Bound(op, FUNCTIONS[pure])
-        return lambda args, kwargs, device: args[0].copy_(bound(args, kwargs, device))
-    return None
-
-
-class Bound:
-    """A function, fitted to the schema of one op."""
-
-    def __init__(self, op: Any, function: Callable[..., Any]) -> None:
-        schema, code = schema_of(op), function.__code__
-        takes = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        self._op, self._function, self._returns = op, function, len(schema.returns)
-        self._defaults = {argument.name: argument.default_value for argument in schema.arguments}
-        names = {given: given if given in takes else _NAMES.get(given, given) for given in [*self._defaults, "device"]}
-        self._taken = [(given, name) for given, name in names.items() if name in takes]
-        known = {*takes, *NO_EFFECT, *vars(function)["unused"], "device"}
-        self.unknown = [given for given, name in names.items() if not known & {given, name}]
-
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], device: str) -> Any:
-        first = args[0]
-        unusual = isinstance(first, Tensor) and (first.is_nested or not first.is_floating_point())
-        if unusual and not vars(self._function)["any_tensor"]:
-            return self._op(*args, **kwargs)
-        values = {**self._defaults, **dict(zip(self._defaults, args, strict=False)), **kwargs, "device": device}
-        for name in self.unknown:  # such as one that a later torch has added
-            if isinstance(values[name], Tensor) or values[name] != self._defaults[name]:
-                raise NoReference(f"its argument {name} has no definition")
-        results = self._function(**{name: values[given] for given, name in self._taken})
-        if self._returns < 2:
-            return results[0] if isinstance(results, tuple) else results
-        results = (*(results if isinstance(results, tuple) else [results]), *[None] * self._returns)[: self._returns]
-        wanted = [*values.get("output_mask", values.get("grad_input_mask", ())), *[True] * self._returns]
-        return tuple(result if wanted[at] else None for at, result in enumerate(results))
-
-
-def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """Not every schema of batch norm admits that it writes the running statistics."""
-    written = [
-        args[at] if at < len(args) else kwargs.get(argument.name)
-        for at, argument in enumerate(schema_of(op).arguments)
-        if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_")
-    ]
-    return [tensor for tensor in tree_leaves(written) if isinstance(tensor, Tensor)]
+def bind(op: OpOverload, definition: Definition) -> Binding:
+    code = definition.function.__code__
+    takes = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    ignored = {*NO_EFFECT, *definition.unused, "device"}
+    parameters, unknown = {}, []
+    for name in [*defaults_of(op), "device"]:
+        parameter = name if name in takes else _NAMES.get(name, name)
+        if parameter in takes:
+            parameters[name] = parameter
+        elif ignored.isdisjoint([name, parameter]):
+            unknown.append(name)
+    return Binding(parameters, unknown, len(schema_of(op).returns))

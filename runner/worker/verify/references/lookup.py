@@ -1,0 +1,59 @@
+"""The lookup from an op to its reference. The first of these that applies is used:
+
+1. For a call on sparse tensors, the op's meaning on dense ones (`sparse.py`).
+2. What is registered for the op: a definition (`definitions/`), a quantised op (`quantised.py`) or dropout (below).
+3. The op's own float64 kernel on the CPU, failing that torch's decomposition, and failing that float32 (`kernel.py`).
+
+To give any other op a reference, call `registry.register` before the op is first checked.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from runner.worker.pytorch.compat import OpOverload
+from runner.worker.verify.references import definitions, quantised, sparse  # noqa: F401 (they register references)
+from runner.worker.verify.references.kernel import run_kernel
+from runner.worker.verify.references.registry import Args, Context, Kwargs, Reference, Source, register, registered
+
+OWN_KERNEL = Reference(
+    Source.KERNEL, lambda op, args, kwargs, context: run_kernel(op, args, kwargs, context.on_float32)
+)
+
+
+def reference_of(op: OpOverload, on_sparse: bool = False) -> Reference:
+    """Returns the reference for a call of this op. `on_sparse` says that the call takes or makes a sparse tensor."""
+    if on_sparse and (reference := registered(op, sparse=True)):
+        return reference
+    return registered(op) or OWN_KERNEL
+
+
+def is_quantised_op(op: OpOverload) -> bool:
+    return reference_of(op).source is Source.QUANTISED
+
+
+def run_in_float64(
+    op: OpOverload, args: Args, kwargs: Kwargs, on_float32: Callable[[OpOverload], None], coarseness: float = 0.0
+) -> Any:
+    """Runs one op of a whole float64 pass. The last two arguments are described in `Context`.
+
+    Unlike the check of a single call, this prefers the op's own kernel to its definition.
+    """
+    if is_quantised_op(op):
+        return run_quantised(op, args, kwargs, coarseness)
+    return run_kernel(op, args, kwargs, on_float32)
+
+
+def run_quantised(op: OpOverload, args: Args, kwargs: Kwargs, coarseness: float = 0.0) -> Any:
+    return reference_of(op).compute(op, args, kwargs, Context(coarseness=coarseness))
+
+
+def _dropout(op: OpOverload, args: Args, kwargs: Kwargs, context: Context) -> tuple[Tensor, None]:
+    """Applies the mask that the device returned. The mask itself is random, so it is not compared."""
+    tensor, rate, training = args
+    scale = 1 / (1 - rate) if training is not False and rate < 1 else 1
+    return tensor * context.actual["output 1"] * scale, None
+
+
+register("aten::native_dropout.*", Reference(Source.DROPOUT, _dropout))
