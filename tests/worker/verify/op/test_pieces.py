@@ -135,7 +135,7 @@ def test_a_checksum_finds_the_one_wrong_element_of_a_product_of_which_one_piece_
 def test_of_what_a_large_call_overwrites_only_the_sample_is_kept():
     weight, step = torch.ones(512, 512), torch.full((512, 512), 0.5)
     check = sampled(torch.ops.aten.add_.Tensor, weight, step, sample=Sampling(2**12, 3))
-    assert check.telling and not check.wrong
+    assert check.informative and not check.wrong
     assert sum(piece.args[0].numel() for piece in check._kept.values()) <= 3 * 2**12
     assert sampled(
         torch.ops.aten.add_.Tensor, weight, step, sample=Sampling(2**12, 3), change=lambda r: r.mul_(1.01)
