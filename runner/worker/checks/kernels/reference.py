@@ -27,7 +27,7 @@ from runner.worker.verify.compare import (
     same_bits,
     unequal,
 )
-from runner.worker.verify.op import DRAWS, FEW, Kind, OpReference, Results, Sensitivity, measure_op
+from runner.worker.verify.op import FEW_ELEMENTS, MAX_DRAWS, Kind, OpReference, Results, Sensitivity, measure_op
 from runner.worker.verify.references import by_definition
 
 
@@ -67,13 +67,13 @@ class SampleReference(OpReference):
         return self._run(self._draw_operands(), {})
 
     def sensitivities(
-        self, name: str, roundoff: float, but: Tensor | None = None, steepest: float = math.inf
+        self, name: str, roundoff: float, left_out: Tensor | None = None, steepest: float = math.inf
     ) -> Iterator[Sensitivity]:
         """Yields the estimates of the base class, with the definitions running below the mode that perturbs.
 
         So the steps inside a definition are not perturbed. A device does not round them, so they widen no limit.
         """
-        estimates = super().sensitivities(name, roundoff, but, steepest)
+        estimates = super().sensitivities(name, roundoff, left_out, steepest)
         while True:
             with Ops(by_definition):
                 estimate = next(estimates, None)
@@ -113,9 +113,9 @@ class SampleReference(OpReference):
         if actual.shape != expected.shape or actual.dtype != self._expected_dtype(name):
             return None
         typical = [finite(expected.double())]
-        if expected.numel() < FEW:
+        if expected.numel() < FEW_ELEMENTS:
             with Ops(by_definition):
-                typical += [finite(self.run_on_others()[name].double()) for _ in range(DRAWS)]
+                typical += [finite(self.run_on_others()[name].double()) for _ in range(MAX_DRAWS)]
         norm = max(float(result.norm()) for result in typical)
         peak = max(float(result.abs().max()) for result in typical)
         errors = actual.double() - expected.double()

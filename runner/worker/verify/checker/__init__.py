@@ -1,6 +1,6 @@
 """The op checker: a dispatch mode that checks each op as it runs, and the report of what it found."""
 
-from runner.worker.verify.checker.known_faults import known_excuses, known_fault_in, platform_of
+from runner.worker.verify.checker.known_faults import known_excuses, platform_of
 from runner.worker.verify.checker.mode import MAX_TRIES, OpChecker, call_signature
 from runner.worker.verify.checker.report import DIVERGES, report_excused, report_faults, report_ops
 from runner.worker.verify.checker.tally import MAX_FAULTS, OpFault, OpTally
@@ -14,7 +14,6 @@ __all__ = [
     "OpTally",
     "call_signature",
     "known_excuses",
-    "known_fault_in",
     "platform_of",
     "report_excused",
     "report_faults",

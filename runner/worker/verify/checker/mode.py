@@ -7,7 +7,7 @@ tensor, and returns each op's results untouched.
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,12 +15,10 @@ from torch import Tensor
 from runner.accelerators.arithmetic import IEEE, Arithmetic
 from runner.core.trusted import is_trusted
 from runner.worker.pytorch import compat
+from runner.worker.pytorch.compat import OpOverload
 from runner.worker.verify.checker.tally import OpTally
 from runner.worker.verify.explain import CallSites
 from runner.worker.verify.op import CallCheck, Excuses, Role, tensors_among, traits_of
-
-if TYPE_CHECKING:
-    from torch._ops import OpOverload
 
 # Calls of one signature are checked until one proves something, which a call on zeros does not. This is the most tries.
 MAX_TRIES = 3
@@ -51,14 +49,14 @@ class OpChecker(OpTally, compat.DispatchMode):
         self._call_sites = CallSites()
 
     def __torch_dispatch__(
-        self, op: "OpOverload", types: Sequence[type[Tensor]], args: Any = (), kwargs: dict[str, Any] | None = None
+        self, op: OpOverload, types: Sequence[type[Tensor]], args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A subclass such as DTensor first turns the call into ops on plain tensors.
         with compat.conjugates_for(args):
             return self._dispatch(op, args, kwargs or {})
 
-    def _dispatch(self, op: "OpOverload", args: Any, kwargs: dict[str, Any]) -> Any:
+    def _dispatch(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_trusted() or not hasattr(op, "overloadpacket"):  # A higher-order op such as `cond` has no packet.
             return op(*args, **kwargs)
         traits = traits_of(op)
@@ -97,7 +95,7 @@ class OpChecker(OpTally, compat.DispatchMode):
         return next((device for device in devices if self._under_test(device)), None)
 
 
-def call_signature(op: "OpOverload", args: Any, kwargs: dict[str, Any]) -> tuple[object, ...]:
+def call_signature(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> tuple[object, ...]:
     """Returns what makes a call distinct from others: its op, dtypes, shapes, layouts and options.
 
     Most floats are left out, since one such as an optimizer's step size changes with every call.

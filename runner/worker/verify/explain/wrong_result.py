@@ -9,7 +9,7 @@ from torch import Tensor
 from runner.core.trusted import trusted
 from runner.worker.verify.compare import as_real, worst
 from runner.worker.verify.explain.saved_call import SavedCall
-from runner.worker.verify.op import CONDITIONS, OpCall, is_sparse, named_results
+from runner.worker.verify.op import OpCall, is_sparse, named_results
 from runner.worker.verify.references import NoReference
 
 # A script's limit is at most this many times the op's own limit.
@@ -48,7 +48,7 @@ def wrong_result(call: SavedCall) -> WrongResult:
         reference = OpCall(check.traits, piece.args, piece.kwargs, check.device.type, piece.stored)
         expected = reference.expected(parts, check.arithmetic)
 
-    if check.traits.name in CONDITIONS:
+    if check.traits.is_solver:
         # Solvers and factorisations are judged by residuals, whose limit says nothing of the result's own error.
         name = _furthest_unique_result(parts, expected, measure.limit)
         limit = 1.0

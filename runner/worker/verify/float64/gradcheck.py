@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from runner.worker.pytorch import compat
+from runner.worker.pytorch.compat import OpOverload
 from runner.worker.pytorch.modes import Run, name_of, tensors_in
 from runner.worker.verify.float64.documented_gradients import claim_of
 from runner.worker.verify.float64.finite_differences import NotDifferentiable, gradient_error
@@ -44,7 +45,7 @@ class GradientCheck:
     _seen: set[tuple[str, str]] = field(default_factory=set)
     _checking: bool = False  # the calls that a check makes are not checked themselves
 
-    def refuse_float32(self, op: Any) -> None:
+    def refuse_float32(self, op: OpOverload) -> None:
         """Is told of each op that had to run in float32. A finite difference would be lost in that op's rounding."""
         if self._checking:
             raise NotImplementedError(f"{op} has no float64")

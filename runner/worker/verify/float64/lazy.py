@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from runner.worker.pytorch import compat
+from runner.worker.pytorch.compat import OpOverload
 from runner.worker.pytorch.modes import Run, tensors_in, unchanged
 
 ATEN = torch.ops.aten
@@ -39,16 +40,16 @@ class Lazy(compat.WrapperTensor):
         """Computes all of its values, as a plain tensor."""
         raise NotImplementedError
 
-    def shortcut(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def shortcut(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns the op's result if that can be had without computing the whole tensor, and otherwise None."""
         raise NotImplementedError
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return run_lazily(op, args, kwargs or {})
 
 
-def run_lazily(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Run = unchanged) -> Any:
+def run_lazily(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], run: Run = unchanged) -> Any:
     """Runs an op by the shortcut of its first lazy argument. If there is none, `run` gets the op with plain tensors."""
     lazy = _first_lazy(args)
     if lazy is None:
@@ -93,7 +94,7 @@ class LazyUpcast(Lazy):
     def whole(self) -> Tensor:
         return self._upcast(self.original)
 
-    def shortcut(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def shortcut(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self is args[0] and op.is_view and op is not ATEN.view.dtype:
             viewed = op(self.original, *args[1:], **kwargs)
             if isinstance(viewed, Tensor):
@@ -155,7 +156,7 @@ class Deferred(Lazy):
     def whole(self) -> Tensor:
         return self.block((slice(None),) * self.ndim).contiguous()
 
-    def shortcut(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def shortcut(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         block = self.block
         if op in ALIASES:
             return Deferred(self.shape, block, *self.factors)
@@ -179,7 +180,7 @@ class Deferred(Lazy):
         return None
 
 
-def deferred_gradient(op: Any, args: tuple[Any, ...], shapes: set[tuple[int, ...]]) -> Deferred | None:
+def deferred_gradient(op: OpOverload, args: tuple[Any, ...], shapes: set[tuple[int, ...]]) -> Deferred | None:
     """Returns an op of the backward pass as a deferred tensor, or None if it should be computed now.
 
     It is deferred if its result has the shape of a lazy weight, and its operands are smaller than that result. `shapes`

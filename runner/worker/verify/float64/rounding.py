@@ -18,15 +18,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from runner.accelerators.arithmetic import IEEE, PRODUCTS, Arithmetic
+from runner.accelerators.arithmetic import IEEE, Arithmetic
 from runner.worker.models.quantised import activation_quantisation
 from runner.worker.pytorch import compat
-from runner.worker.pytorch.compat import tree_map_only
+from runner.worker.pytorch.compat import OpOverload, tree_map_only
 from runner.worker.pytorch.modes import Run
 from runner.worker.verify.compare import CHUNK
 from runner.worker.verify.float64.lazy import Lazy, LazyUpcast
 from runner.worker.verify.float64.passes import PassOptions
-from runner.worker.verify.op import error_of_squaring
+from runner.worker.verify.op import OpTraits, approximation_error, error_of_squaring, traits_of
 
 ATEN = torch.ops.aten
 # float32 has 24 bits. Two are taken off for the roundings inside a long sum.
@@ -39,13 +39,6 @@ FP16_SMALLEST_STEP = 2.0**-24
 GOLDEN_RATIO = 0.618034
 # A saved activation with fewer elements than this is not worth storing in a smaller dtype.
 MIN_COMPACTED = 2**12
-
-# These ops add 1 to a value near -1, so for a negative input they are off by a rounding of float32 times that input.
-GELUS = {ATEN.gelu.default, ATEN.gelu_backward.default}
-# These ops are exact for a matrix that is off by a rounding of its largest element, however small the others are.
-SPECTRAL = {"_linalg_eigh", "_linalg_svd", "linalg_eig", "_linalg_eigvals"}
-# These ops only copy values that have been rounded already.
-COPIES = {ATEN.clone.default, ATEN.cat.default, ATEN._unsafe_view.default}
 
 
 class Rounding:
@@ -70,29 +63,30 @@ class Rounding:
         """Returns a weight or an input with the values that the device would store. It may work in place."""
         return self._rounded_weight(tensor) if self._rounds_weights else tensor
 
-    def run(self, compute: Run, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, compute: Run, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs an op exactly through `compute`, and gives its result the error that a healthy kernel would."""
-        name = op.overloadpacket.__name__
+        traits = traits_of(op)
         if op is ATEN._softmax_backward_data.default and self._rounds_all_ops:
             return self._softmax_backward(*args[:3])
         if op is ATEN._euclidean_dist.default and not any(isinstance(arg, Lazy) for arg in args):
             return self._distances(*args)
         if op is ATEN.gelu.default and self._arithmetic.tanh_gelu:
             kwargs = {"approximate": "tanh"}
-        if name in SPECTRAL and type(args[0]) is Tensor and args[0].numel():
+        if traits.spectral and type(args[0]) is Tensor and args[0].numel():
+            # The result is exact for a matrix that is off by a rounding of its largest element in every place.
             largest = args[0].abs().amax((-2, -1), keepdim=True)
             args = (args[0] + FP32_ROUNDOFF * largest * self._noise(args[0]), *args[1:])
-        if name in PRODUCTS:
+        if traits.product and traits.packet == f"aten.{traits.name}":  # not its in-place or its foreach form
             args = tuple(self._operand_of_product(arg) if isinstance(arg, Tensor) else arg for arg in args)
-        elif not self._rounds_result_of(op, args):
+        elif not self._rounds_result_of(traits, args):
             return compute(op, args, kwargs)
 
         result = compute(op, args, kwargs)
         # A lazy gradient's last rounding is far under any limit, and a histogram never keeps its counts in half.
         if isinstance(result, Lazy) or op is ATEN.histc.default:
             return result
-        self._add_error_of_kernel(op, args, result)
-        if error := self._arithmetic.error_of(name, kwargs.get("approximate", "none")):
+        self._add_error_of_kernel(traits, args, result)
+        if error := approximation_error(self._arithmetic, traits.name, kwargs.get("approximate", "none")):
             tree_map_only(Tensor, lambda tensor: self._add_relative_error(tensor, error), result)
         return self._rounded(result) if type(result) is Tensor else tree_map_only(Tensor, self._rounded, result)
 
@@ -146,8 +140,9 @@ class Rounding:
         squares = self._rounded(norms) - 2 * (self._operand_of_product(first) @ self._operand_of_product(second).mT)
         return self._rounded(squares.abs_().sqrt_())
 
-    def _add_error_of_kernel(self, op: Any, args: tuple[Any, ...], result: Any) -> None:
+    def _add_error_of_kernel(self, traits: OpTraits, args: tuple[Any, ...], result: Any) -> None:
         """Adds to `result`, in place, the error that arises inside the op's kernel."""
+        op = traits.op
         if self._sums_in_half and op is ATEN.sum.dim_IntList and args[1]:
             result += self._error_of_running_sum(args[0], args[1]).view(result.shape)
         elif self._sums_in_half and op is ATEN.convolution_backward.default and result[2] is not None:
@@ -159,15 +154,16 @@ class Rounding:
             for total, terms in zip(result[1:], (gradient * (x - mean) * rstd, gradient), strict=True):
                 if total is not None and x.dim() > len(shape):
                     total.add_(self._error_of_running_sum(terms, list(range(x.dim() - len(shape)))))
-        elif op in GELUS and not isinstance(args[0], Lazy):
+        elif traits.cancelling_tail and not traits.written and not isinstance(args[0], Lazy):
+            # GELU adds 1 to a value near -1, so it is off by a rounding of float32 times its input.
             result.add_(args[0] * (result != 0), alpha=(-1) ** self._draw * FP32_ROUNDOFF / 4)
         elif op is ATEN.binary_cross_entropy_with_logits.default and result.shape == args[0].shape:
             # The loss is the difference between the logit and another term that is as large.
             result.add_(self._roundoff * args[0] * self._noise(result))
-        elif op.overloadpacket.__name__.startswith("_fft_") and result.numel():
+        elif traits.fft and result.numel():
             # Any element may be the difference of two partial sums that are as large as the largest element.
             result.add_(FP32_ROUNDOFF / 4 * result.abs().amax(args[1], keepdim=True) * self._noise(result.real))
-        elif op is ATEN.linalg_matrix_exp.default:
+        elif traits.repeated_squaring and not traits.written:
             self._add_relative_error(result, error_of_squaring(args[0]))
         elif op is ATEN._log_softmax.default and self._half_dtype and result.numel():
             # The CPU rounds the sum of the exponentials. In a confident row, the largest result is only that sum's log.
@@ -190,8 +186,9 @@ class Rounding:
 
     # --- Rounding itself
 
-    def _rounds_result_of(self, op: Any, args: tuple[Any, ...]) -> bool:
-        if not self._rounds_all_ops or op.is_view or (self._rounds_weights and op in COPIES):
+    def _rounds_result_of(self, traits: OpTraits, args: tuple[Any, ...]) -> bool:
+        copies_rounded_values = traits.keeps_rounding and not traits.written and not traits.per_tensor
+        if not self._rounds_all_ops or traits.op.is_view or (self._rounds_weights and copies_rounded_values):
             return False
         return any(isinstance(arg, Tensor) for arg in args)
 

@@ -30,7 +30,7 @@ from runner.worker.models.graphs import is_scripted
 from runner.worker.models.lending import is_large
 from runner.worker.models.on_host import fetched, on_host
 from runner.worker.models.quantised import dequantised, is_quantised
-from runner.worker.pytorch.compat import in_backward, storage_key, without_function_modes
+from runner.worker.pytorch.compat import OpOverload, in_backward, storage_key, without_function_modes
 from runner.worker.pytorch.flags import preserved_flags
 from runner.worker.pytorch.modes import Ops, Run, name_of, unchanged
 from runner.worker.verify.float64.cache import cache_of
@@ -39,7 +39,7 @@ from runner.worker.verify.float64.heap import trim_heap
 from runner.worker.verify.float64.lazy import Deferred, Lazy, LazyUpcast, Overwritten, deferred_gradient, run_lazily
 from runner.worker.verify.float64.requested_dtypes import RequestedDtypes
 from runner.worker.verify.float64.rounding import Rounding
-from runner.worker.verify.references import is_quantised_op, run_in_float64, run_quantised
+from runner.worker.verify.references import is_quantised_op, run_in_float64
 
 UPCAST = {
     torch.float32: torch.float64,
@@ -133,24 +133,22 @@ def float64_ops(
     op_count = itertools.count()
     on_float32 = check.refuse_float32 if check else lambda op: None
 
-    def run_on_plain_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_quantised_op(op):
-            return run_quantised(op, args, kwargs, rounding.coarseness if rounding else 0)
-        if op.namespace == "quantized" or name_of(op).startswith("quantize_per"):
+    def run_on_plain_tensors(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (op.namespace == "quantized" or name_of(op).startswith("quantize_per")) and not is_quantised_op(op):
             raise CannotCheck(
                 f"model {model.name!r} cannot be checked, as {op.overloadpacket} has no exact reference; of torch's "
                 "own quantisation, that exists for dynamic linear, recurrent and 8-bit embedding layers"
             )
-        return run_in_float64(op, args, kwargs, on_float32)
+        return run_in_float64(op, args, kwargs, on_float32, rounding.coarseness if rounding else 0)
 
-    def run_exactly(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run_exactly(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not lazy_shapes:
             return run_on_plain_tensors(op, args, kwargs)
         if in_backward() and (deferred := deferred_gradient(op, args, lazy_shapes)) is not None:
             return deferred
         return run_lazily(op, args, kwargs, run_on_plain_tensors)
 
-    def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         progress.step()
         if lazy_shapes and next(op_count) % TRIM_EVERY == 0:
             trim_heap(has_backward)

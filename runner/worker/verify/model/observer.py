@@ -21,12 +21,13 @@ from runner.core.trusted import is_trusted, trusted
 from runner.worker.backends import Backend
 from runner.worker.models.graphs import is_scripted
 from runner.worker.models.model import Model
+from runner.worker.pytorch.compat import OpOverload
 from runner.worker.pytorch.modes import Calls, Ops, tensors_in
 from runner.worker.verify.checker import OpChecker, report_ops
 from runner.worker.verify.compare import USELESS_LIMIT, Comparison, Excuse, Tolerance, same_bits, same_tensors
 from runner.worker.verify.float64 import ContextFactory, Decisions, DeviceUse, Pass, PassOptions, keep_heap
 from runner.worker.verify.model.on_target import arithmetic_of, run_pass, run_with_loss_scale
-from runner.worker.verify.op import COPYING, Excuses, Role, traits_of
+from runner.worker.verify.op import Excuses, Role, traits_of
 from runner.worker.verify.whole_pass import Limits, judge_pass
 
 ATEN = torch.ops.aten
@@ -70,7 +71,7 @@ class PassObserver(OpChecker):
     def unchecked(self) -> dict[str, str]:
         return super().unchecked | self.left_out
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(op, types, args, kwargs)
         progress.step()
         first = result[0] if isinstance(result, tuple) and result else result
@@ -106,14 +107,14 @@ class PassObserver(OpChecker):
         arithmetic = replace(result.arithmetic, tanh_gelu=self.fused_gelu)
         return replace(result, dtypes=frozenset(self.dtypes), padding=tuple(self.padding), arithmetic=arithmetic)
 
-    def _note_device_use(self, op: Any, args: Any, result: Any) -> None:
+    def _note_device_use(self, op: OpOverload, args: Any, result: Any) -> None:
         read_on = {tensor.device.type for tensor in tensors_in(args)}
         written_on = {tensor.device.type for tensor in tensors_in(result)}
         if self._forward_on not in read_on | written_on:
             return
         if hasattr(op, "overloadpacket"):
             traits = traits_of(op)
-            self.device_use.computed = traits.role not in (Role.NOTHING, Role.RANDOM) and traits.name not in COPYING
+            self.device_use.computed = traits.role not in (Role.NOTHING, Role.RANDOM) and not traits.copies
         else:  # a higher-order op, such as `cond`
             self.device_use.computed = True
         self.device_use.downloaded |= self._forward_on != "cpu" and written_on == {"cpu"}

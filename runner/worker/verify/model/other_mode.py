@@ -9,6 +9,7 @@ import torch
 from runner.core.contract import CannotCheck, Context
 from runner.worker.backends.refusal import is_out_of_memory, is_refusal
 from runner.worker.models.model import Model
+from runner.worker.pytorch.compat import OpOverload
 from runner.worker.pytorch.device_errors import is_the_runtimes
 from runner.worker.pytorch.modes import Ops
 from runner.worker.verify.float64 import Pass, PassOptions, in_float64
@@ -58,7 +59,7 @@ def _would_raise_on_a_healthy_device(ctx: Context, model: Model, options: PassOp
         return False
     raised_in_a_kernel = False
 
-    def run_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run_op(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nonlocal raised_in_a_kernel
         try:
             return op(*args, **kwargs)

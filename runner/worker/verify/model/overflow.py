@@ -10,6 +10,7 @@ from torch import Tensor
 
 from runner.worker.backends import Backend
 from runner.worker.models.model import Model
+from runner.worker.pytorch.compat import OpOverload
 from runner.worker.pytorch.modes import Ops
 from runner.worker.verify.compare import Comparison, size_of
 from runner.worker.verify.float64 import PassOptions, in_float64
@@ -41,7 +42,7 @@ def _measure_each_result(
     """Calls `work`, and applies `measure` to the result of each op that returns this dtype."""
     measured = []
 
-    def run(op: Any, args: Any, kwargs: Any) -> Any:
+    def run(op: OpOverload, args: Any, kwargs: Any) -> Any:
         result = op(*args, **kwargs)
         if isinstance(result, Tensor) and result.dtype is dtype and "empty" not in str(op):
             measured.append(measure(result))

@@ -1,26 +1,23 @@
-"""Checks one call of one ATen op against float64, on the inputs that the call really had."""
+"""Checks one call of one ATen op against float64, on the inputs that the call really had.
 
-from runner.worker.verify.op.arguments import (
-    WRITE_ONLY,
-    describe_call,
-    is_sparse,
-    map_arguments,
-    named_results,
-    tensors_among,
-)
+Start at `CallCheck` in `check.py`. It cuts a large call into `pieces/`, and `call.py` judges each piece against its
+reference, within the `limits/`. Whatever is special about a particular op is in `table.py`, and reaches the rest of the
+code as fields of `OpTraits`.
+"""
+
+from runner.worker.verify.op.arguments import describe_call, is_sparse, map_arguments, named_results, tensors_among
 from runner.worker.verify.op.call import Excuses, Mismatch, OpCall
 from runner.worker.verify.op.check import CallCheck, Place, Sampling
 from runner.worker.verify.op.limits.formula import measure_op
 from runner.worker.verify.op.limits.sensitivity import (
-    DRAWS,
-    FEW,
+    FEW_ELEMENTS,
+    MAX_DRAWS,
     Kind,
     OpReference,
     Results,
     Sensitivity,
     error_of_squaring,
 )
-from runner.worker.verify.op.linalg import CONDITIONS
 from runner.worker.verify.op.recording.records import (
     ALIGNMENT,
     Record,
@@ -33,18 +30,13 @@ from runner.worker.verify.op.recording.records import (
     traits_of_record,
     with_forward_results,
 )
-from runner.worker.verify.op.traits import ADDING, COPYING, FUSED_LAYERS, WITHOUT_VALUE, OpTraits, Role, traits_of
+from runner.worker.verify.op.table import approximation_error, row_of
+from runner.worker.verify.op.traits import OpTraits, Role, traits_of
 
 __all__ = [
-    "ADDING",
     "ALIGNMENT",
-    "CONDITIONS",
-    "COPYING",
-    "DRAWS",
-    "FEW",
-    "FUSED_LAYERS",
-    "WITHOUT_VALUE",
-    "WRITE_ONLY",
+    "FEW_ELEMENTS",
+    "MAX_DRAWS",
     "CallCheck",
     "Excuses",
     "Kind",
@@ -58,6 +50,7 @@ __all__ = [
     "Role",
     "Sampling",
     "Sensitivity",
+    "approximation_error",
     "arguments_of",
     "describe_call",
     "draw_tensors",
@@ -68,6 +61,7 @@ __all__ = [
     "measure_op",
     "named_results",
     "record_of",
+    "row_of",
     "split_arguments",
     "tensor_records",
     "tensors_among",

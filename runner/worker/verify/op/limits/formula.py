@@ -23,9 +23,9 @@ from runner.worker.verify.op.limits.errors import Errors, l2_norm
 from runner.worker.verify.op.limits.sensitivity import Kind, OpReference, Sensitivity
 
 MARGIN = 3  # A healthy kernel may have this many times the modelled error.
-FLOAT32 = 2.0**-24  # This is the unit roundoff of float32, in which kernels of every dtype compute.
-ALGORITHM = 48  # A kernel's algorithm may lose this many roundings of float32, however short its sums are.
-TRUNCATION = 32  # A tensor core loses one rounding of float32 for about this many terms.
+FLOAT32_ROUNDOFF = 2.0**-24  # This is the unit roundoff of float32, in which kernels of every dtype compute.
+ALGORITHM_ROUNDINGS = 48  # A kernel's algorithm may lose this many roundings of float32, however short its sums are.
+TERMS_PER_TRUNCATION = 32  # A tensor core loses one rounding of float32 for about this many terms.
 SPLIT_LENGTH = 256  # A longer sum may be split into parts, each of which is rounded to the dtype.
 MAX_ACCUMULATED_ROUNDINGS = 2.5  # Adding term by term in the result's dtype may cost this many roundings.
 TAIL_FACTOR = 2  # One element's error may be this many times what the largest shift predicts.
@@ -86,7 +86,10 @@ class Unit:
         length = 1 if pointwise else max(reference.length, terms)
 
         roundoff = max(dtype.eps / 2, reference.inner_roundoff)
-        inner = FLOAT32 * (ALGORITHM + math.sqrt(length) + length / TRUNCATION) + reference.approximation
+        inner = (
+            FLOAT32_ROUNDOFF * (ALGORITHM_ROUNDINGS + math.sqrt(length) + length / TERMS_PER_TRUNCATION)
+            + reference.approximation
+        )
         relative = roundoff * max(1, length / SPLIT_LENGTH) ** 0.125 + inner
         if reference.accumulates:
             relative = max(relative, roundoff * min(math.sqrt(length) / 4, MAX_ACCUMULATED_ROUNDINGS))
@@ -143,7 +146,7 @@ class _Judge:
                 yield self.measure(errors.beyond(allowance), OUTLIER_SHIFT)
 
     def _error_of_one_step(self) -> float:
-        return self._unit.roundoff + FLOAT32 * ALGORITHM + self._reference.approximation
+        return self._unit.roundoff + FLOAT32_ROUNDOFF * ALGORITHM_ROUNDINGS + self._reference.approximation
 
     def _error_of_small_results(self, shape: torch.Size, whole_rms: float) -> Tensor:
         """Returns the absolute error that an element may have however small it is, which the outliers had covered.
@@ -159,7 +162,7 @@ class _Judge:
                     size = size.maximum(finite(operand.abs()))
         if reference.rounds_each_step:
             return self._error_of_one_step() * size
-        return (FLOAT32 * ALGORITHM + reference.approximation) * size.clamp_max(whole_rms)
+        return (FLOAT32_ROUNDOFF * ALGORITHM_ROUNDINGS + reference.approximation) * size.clamp_max(whole_rms)
 
 
 def _apply_tests(reference: OpReference, unit: Unit, errors: Errors, sensitivity: Sensitivity | None) -> Measure:

@@ -12,16 +12,18 @@ import torch
 from torch import Tensor
 
 from runner.accelerators.arithmetic import IEEE, Arithmetic
+from runner.worker.pytorch.compat import OpOverload
 from runner.worker.pytorch.modes import Ops
 from runner.worker.verify.compare import finite
+from runner.worker.verify.op.table import approximation_error
 from runner.worker.verify.references import IN_FLOAT32
 
 # A perturbation of this relative size is small enough for every op to be linear, and large enough for float64 to see.
 PERTURBATION = 1e-9
 
 # The remaining constants are empirical. The size of an element is its magnitude plus the RMS of its tensor.
-DRAWS = 8  # The reference is perturbed at most this many times.
-FEW = 64  # A result of fewer elements may be small by chance.
+MAX_DRAWS = 8  # The reference is perturbed at most this many times.
+FEW_ELEMENTS = 64  # A result of fewer elements may be small by chance.
 # An element is ill-conditioned if one rounding of every value can move it by this fraction of its size.
 ILL_CONDITIONED_ERROR = 0.1
 # An element that a perturbation moves by this fraction of the largest element (or of 1) has crossed a discontinuity.
@@ -78,7 +80,7 @@ class OpReference:
     absolute = 0.0  # The op has this absolute error, which does not shrink with its result.
     absolute_roundings = 0.0  # The op also has an absolute error of this many unit roundoffs.
     inner_roundoff = 0.0  # The op may keep its sums in a dtype with this unit roundoff, though its results are finer.
-    float32_share = 1.0  # This is the unit roundoff of float32 divided by that of the op's dtype.
+    float32_roundoff_ratio = 1.0  # This is the unit roundoff of float32 divided by that of the op's dtype.
     perturbing = False  # This is true while `run` is being called for a perturbed draw.
 
     def __init__(self, kind: Kind, operands: Sequence[Tensor], arithmetic: Arithmetic = IEEE) -> None:
@@ -122,18 +124,18 @@ class OpReference:
         return max((float(finite(tensor).abs().max()) for tensor in inputs), default=0.0)
 
     def sensitivities(
-        self, name: str, roundoff: float, but: Tensor | None = None, steepest: float = math.inf
+        self, name: str, roundoff: float, left_out: Tensor | None = None, steepest: float = math.inf
     ) -> Iterator[Sensitivity]:
         """Yields a better estimate of the sensitivity of the result `name` after each draw.
 
-        `but` marks elements to leave out. An element that shifts by more than `steepest` times its size counts as
+        `left_out` marks elements to leave out. An element that shifts by more than `steepest` times its size counts as
         ill-conditioned. Draws are made on demand, and all results of the call share them.
         """
-        result = _finite_except(self.results[name], but)
+        result = _finite_except(self.results[name], left_out)
         shifts = _Shifts(result)
         typical = 0.0
-        for draw in range(DRAWS):
-            shift = (_finite_except(self._perturbed_results(draw)[name], but) - result) / PERTURBATION
+        for draw in range(MAX_DRAWS):
+            shift = (_finite_except(self._perturbed_results(draw)[name], left_out) - result) / PERTURBATION
             if self.rounds_once and name != "running_mean":  # A running mean is a sum of two rounded terms.
                 shift = _shift_if_rounded_once(shift, shifts.sizes, roundoff)
             if self.is_single_op:
@@ -142,7 +144,7 @@ class OpReference:
                 shifts.add_without_jumps(shift)
             estimate = shifts.sensitivity(typical)
             yield estimate
-            if result.numel() < FEW and (others := self._other_results(draw)):
+            if result.numel() < FEW_ELEMENTS and (others := self._other_results(draw)):
                 typical = max(typical, _rms(finite(others[name])))
                 yield Sensitivity(estimate.each, estimate.rms, estimate.scale, typical)
 
@@ -159,8 +161,8 @@ class OpReference:
         """Drops the draws so far. A subclass calls this when it has changed what `run` returns."""
         self._perturbed.clear()
 
-    def _note_approximation(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        error = self._arithmetic.error_of(op.overloadpacket.__name__, kwargs.get("approximate", "none"))
+    def _note_approximation(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        error = approximation_error(self._arithmetic, op.overloadpacket.__name__, kwargs.get("approximate", "none"))
         self.approximation = max(self.approximation, error)
         return op(*args, **kwargs)
 
@@ -179,10 +181,12 @@ class OpReference:
             self._others.append(others)
         return self._others[draw] if draw < len(self._others) else None
 
-    def _run_and_perturb(self, rng: torch.Generator, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run_and_perturb(
+        self, rng: torch.Generator, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         returned = op(*args, **kwargs)
         if not op.is_view:
-            amount = PERTURBATION * self.float32_share if IN_FLOAT32.get() else PERTURBATION
+            amount = PERTURBATION * self.float32_roundoff_ratio if IN_FLOAT32.get() else PERTURBATION
             for output in returned if isinstance(returned, (tuple, list)) else [returned]:
                 if isinstance(output, Tensor):
                     _perturb(output, amount, rng)

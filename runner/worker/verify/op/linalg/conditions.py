@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from runner.worker.verify.op.limits.formula import ALGORITHM, MARGIN, TRUNCATION
+from runner.worker.verify.op.limits.formula import ALGORITHM_ROUNDINGS, MARGIN, TERMS_PER_TRUNCATION
 
 # No scale is smaller than this. float32 may flush 2**-126 to zero, which is one rounding of a value of this size.
 UNDERFLOW = 2.0**-102
@@ -17,7 +17,7 @@ MIN_ROUNDOFF = 2.0**-45
 # A short product may lose this many roundings on a CPU. With MARGIN, that is five times the most that MKL lost.
 CPU_ROUNDINGS = 16
 # An accelerator's library, for which there is no such measurement, gets what a matrix product does.
-ACCELERATOR_ROUNDINGS = ALGORITHM
+ACCELERATOR_ROUNDINGS = ALGORITHM_ROUNDINGS
 # Orthogonal methods get this many times the limit of an LU. LAPACK's SVDs and eigenvalues were measured at up to three
 # times the error of its LU.
 ORTHOGONAL_FACTOR = 3
@@ -84,7 +84,7 @@ class Problem:
         """The fraction of a condition's scale that rounding explains. It grows as a matrix product's limit does."""
         length = max(self.matrix.shape[-2:])
         roundings = CPU_ROUNDINGS if self.on_cpu else ACCELERATOR_ROUNDINGS
-        return MARGIN * self.roundoff * (roundings + math.sqrt(length) + length / TRUNCATION)
+        return MARGIN * self.roundoff * (roundings + math.sqrt(length) + length / TERMS_PER_TRUNCATION)
 
     @property
     def orthogonal_factor(self) -> float:
