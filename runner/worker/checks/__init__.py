@@ -1,1 +1,1 @@
-"""The built-in checks: a file for each, or a folder where it has machinery of its own."""
+"""The built-in checks. Each has a module named after it, or a package if it needs several modules."""

@@ -5,10 +5,10 @@ from runner.machine.nvidia import condition, off_the_bus
 
 @check("nvml")
 def nvml(ctx: Context) -> Values:
-    """Ask NVIDIA's driver for the errors after which a GPU must be reset or replaced. No GPU is opened."""
+    """Asks NVIDIA's driver for the errors after which a GPU must be reset or replaced. It opens no GPU."""
     faults = {address: ["fell off the bus"] for address in off_the_bus()}
-    given = [device for device in devices_of(ctx.machine, "cuda") if not device.withheld]
-    if not given and not faults:
+    visible = [device for device in devices_of(ctx.machine, "cuda") if not device.withheld]
+    if not visible and not faults:
         raise Skip("not applicable: there is no NVIDIA GPU here", applicable=False)
     answer = condition()
     cards = {f"gpu{card['index']}": card for card in answer.get("cards", ())}

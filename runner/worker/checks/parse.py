@@ -4,5 +4,5 @@ from runner.core.contract import Context, Values, check
 
 @check("parse")
 def parse(ctx: Context, *, accelerator: str, catalog: str) -> Values:
-    """Turn an accelerator's name into its configuration, for the entry's `expect` or `raises` to judge."""
+    """Returns the configuration that an accelerator's name stands for. The entry's `expect` or `raises` judges it."""
     return describe_accelerator(accelerator, catalog)

@@ -8,8 +8,9 @@ from runner.worker.verify.compare import same_bits
 
 @check("place")
 def place(ctx: Context, *, model: Model) -> Values:
-    """Every parameter and buffer must land on the target and come back bit for bit."""
-    originals, placed = _state(model.held), _state(model.on(ctx.backend))
+    """Checks that every parameter and buffer arrives on the target, and comes back bit for bit."""
+    originals = _parameters_and_buffers(model.held)
+    placed = _parameters_and_buffers(model.on(ctx.backend))
     if not originals:
         raise Failure(f"model {model.name!r} has no parameter or buffer to place")
     for name, original in originals.items():
@@ -30,13 +31,14 @@ def _in_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
-def _state(module: nn.Module) -> dict[str, Tensor]:
-    return _opened(dict([*module.named_parameters(), *module.named_buffers()]))
+def _parameters_and_buffers(module: nn.Module) -> dict[str, Tensor]:
+    return _unpacked(dict([*module.named_parameters(), *module.named_buffers()]))
 
 
-def _opened(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With the integers and scales of a quantised weight in its place."""
+def _unpacked(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Replaces each quantised weight by the plain tensors inside it, such as its integers and its scales."""
     found: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
-        found |= _opened({f"{name}.{key}": inner for key, inner in inner_tensors(tensor).items()}) or {name: tensor}
+        inner = {f"{name}.{key}": part for key, part in inner_tensors(tensor).items()}
+        found |= _unpacked(inner) if inner else {name: tensor}
     return found

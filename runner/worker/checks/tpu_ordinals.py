@@ -5,14 +5,14 @@ from runner.worker.checks.shared.xla_ordinals import faults
 
 @check("tpu-ordinals")
 def tpu_ordinals(ctx: Context) -> Values:
-    """Launch through torch-xla in each process layout, and check which ordinal gets which device."""
+    """Launches through torch-xla in each process layout, and checks which ordinal gets which device."""
     host = this_host()
     ctx.report(devices=host.devices)
-    judged: list[str] = []
+    passed: list[str] = []
     for layout in layouts():
         ctx.progress(layout.value)
         if found := faults(layout, host, launch(layout)):
             raise Failure("\n".join(f"{layout.value}: {fault}" for fault in found))
-        judged.append(layout.value)
-        ctx.report(layouts=judged)
+        passed.append(layout.value)
+        ctx.report(layouts=passed)
     return {}

@@ -1,47 +1,62 @@
-from collections import Counter
-
 from runner.core.contract import Context, Failure, Skip, Values, check
-from runner.core.results import Outcome
+from runner.core.results import CaseResult, Outcome
 from runner.core.watching import Settings
 from runner.engine.watch.coverage import ENOUGH
 from runner.engine.watch.session import Session
 from runner.report.outputs import why
 
-SUMMED = ("ops", "distinct", "repeated", "calls")
-OF_THE_FAULT = ("op", "blame", "known_fault", "error", "limit", "reproducers")
+# The watch gives a case for each device. These of their values are added up, merged, or taken from the first fault.
+SUMMED_VALUES = ("ops", "distinct", "repeated", "calls")
+MERGED_VALUES = ("unchecked_ops", "not_verified", "excused", "not_finite")
+FAULT_VALUES = ("op", "blame", "known_fault", "error", "limit", "reproducers")
 
 
 @check("workload")
 def workload(ctx: Context, *, command: list[str], folder: str, ops: str, overhead: float, fail_fast: bool) -> Values:
-    """Run a job of the user's own, unchanged, and check its ops as `runner watch` does."""
-    with Session(Settings(ops == "all", overhead, fail_fast), lambda: ctx.machine) as session:
-        # Told at once, so that it is in the report even if the job then runs out of time.
+    """Runs a job of the user's, unchanged, and checks its ops as `runner watch` does."""
+    *devices, job = _watch(ctx, Settings(ops == "all", overhead, fail_fast), command, folder)
+    passed = [case for case in devices if case.outcome is Outcome.PASSED]
+    _report_totals(ctx, devices, passed, job)
+    if failed := [case for case in devices if case.outcome.bad]:
+        first = next((case for case in failed if "blame" in case.values), failed[0])
+        ctx.report(**{key: first.values[key] for key in FAULT_VALUES if key in first.values})
+        rerun = f"\nto see it again: {first.rerun}" if first.rerun else ""
+        raise Failure(first.message + rerun, devices=[case.device for case in failed])
+    if job.outcome.bad:
+        raise RuntimeError(job.message)
+    if not passed or job.values["coverage"] < ENOUGH:  # A pass on one rank says nothing about another rank's work.
+        raise Skip(min(devices, key=lambda case: case.values.get("coverage", 0)).message)
+    closest = max(passed, key=_share_of_limit)
+    return {"error": closest.values["error"], "limit": closest.values["limit"]}
+
+
+def _watch(ctx: Context, settings: Settings, command: list[str], folder: str) -> list[CaseResult]:
+    """Runs the job to its end. Returns a case for each device, and then one for the job itself."""
+    with Session(settings, lambda: ctx.machine) as session:
+        # A fault is a warning at once, so that it is in the report even if the job then runs out of time.
         session.on_fault = lambda fault: ctx.warn(f"on {fault.device}, {fault.message}")
         try:
             session.start(command, folder)
         except OSError as error:
             raise ValueError(f"cannot start {command[0]}: {why(error)}") from None
         session.wait()
-        session.finish(bool)
-        *devices, job = session.cases()
+        session.finish(lambda: False)
+        cases = list(session.cases())
         ctx.report(**{name: fact for name, fact in session.facts().items() if name in ("python", "packages")})
-    counts = sum((Counter({key: case.values.get(key, 0) for key in SUMMED}) for case in devices), Counter[str]())
-    passed = [case for case in devices if case.outcome is Outcome.PASSED]
-    ctx.report(**{key: counts[key] for key in SUMMED}, **job.values)
+    return cases
+
+
+def _report_totals(ctx: Context, devices: list[CaseResult], passed: list[CaseResult], job: CaseResult) -> None:
+    ctx.report(**{name: sum(case.values.get(name, 0) for case in devices) for name in SUMMED_VALUES}, **job.values)
     ctx.report(devices=sorted({str(case.device) for case in passed}))
-    for name in ("unchecked_ops", "not_verified", "excused", "not_finite"):
-        # An accelerator's entry takes the place of the CPU's.
-        ctx.report(**{name: {k: v for case in reversed(devices) for k, v in case.values.get(name, {}).items()}})
+    for name in MERGED_VALUES:
+        merged: Values = {}
+        for case in reversed(devices):  # In this order, an accelerator's entry replaces the CPU's.
+            merged |= case.values.get(name, {})
+        ctx.report(**{name: merged})
     for warning in dict.fromkeys(warning for case in (*devices, job) for warning in case.warnings):
         ctx.warn(warning)
-    if failed := [case for case in devices if case.outcome.bad]:
-        first = next((case for case in failed if "blame" in case.values), failed[0])
-        ctx.report(**{key: first.values[key] for key in OF_THE_FAULT if key in first.values})
-        lines = [first.message, *(f"to see it again: {first.rerun}" for _ in first.rerun[:1])]
-        raise Failure("\n".join(lines), devices=[case.device for case in failed])
-    if job.outcome.bad:
-        raise RuntimeError(job.message)
-    if not passed or job.values["coverage"] < ENOUGH:  # one rank's pass says nothing of another's work
-        raise Skip(min(devices, key=lambda case: case.values.get("coverage", 0)).message)
-    closest = max(passed, key=lambda case: case.values["limit"] and case.values["error"] / case.values["limit"])
-    return {"error": closest.values["error"], "limit": closest.values["limit"]}
+
+
+def _share_of_limit(case: CaseResult) -> float:
+    return case.values["error"] / case.values["limit"] if case.values["limit"] else 0.0

@@ -1,4 +1,8 @@
-"""`--record` and `--against`: keeping what a case's model computes, and holding a later run against that."""
+"""Implements `--record` and `--against`, which tell whether an upgrade has changed what a model computes.
+
+A check compares the target with a reference that runs the same code, so it cannot see a change in that code. A record
+keeps sketches of the float64 reference, and a later run compares its own reference with them.
+"""
 
 import platform
 import sys
@@ -14,14 +18,13 @@ from runner.core.contract import Context, Failure, Skip, Values
 from runner.core.trusted import trusted
 from runner.machine.packages import packages
 from runner.report.outputs import DestinationError
-from runner.worker.checks.generate import decoding_of
-from runner.worker.checks.generate.decoding import CHOSEN_TOKENS, Way
+from runner.worker.checks.generate.decoding import CHOSEN_TOKENS, Decoding, DecodingMode, decoding_of
 from runner.worker.models import Model
 from runner.worker.models.inputs import Arguments
 from runner.worker.models.outputs import select_outputs
 from runner.worker.pytorch.dtypes import dtype_name
-from runner.worker.record.moved import LIMIT, movement, unseen_by
-from runner.worker.record.stored import Record, Unusable, read, write
+from runner.worker.record.moved import RECORD_LIMIT, Movement, blind_spots, find_movement
+from runner.worker.record.stored import CaseDescription, InputsDescription, Record, UnusableRecord, read, write
 from runner.worker.record.trace import Trace, trace_of, with_weights
 from runner.worker.verify.compare import same_values, worst
 from runner.worker.verify.whole_pass import GRADIENT
@@ -29,130 +32,142 @@ from runner.worker.verify.whole_pass import GRADIENT
 
 @dataclass(frozen=True)
 class Recording:
-    """What the engine asks for one case. `record` and `against` are the paths of JSON files."""
+    """What the engine asks to be done with the record of one case."""
 
     case: str
     keeps: str  # `outputs`, `gradients` or `steps`, from the check's schema
-    record: str | None
-    against: str | None
+    record: str | None  # the JSON file to write
+    against: str | None  # the JSON file to compare with
     overwrite: bool
 
     def around(self, ctx: Context, options: dict[str, Any], check: Callable[[], Values]) -> Values:
-        """Only a case that passed, or was inconclusive, is recorded. One that fails still says what has moved."""
+        """Runs the check, and then compares and records. A case that fails is compared, but never recorded."""
         try:
             values = check()
         except Skip as skip:
-            if skip.applicable:
-                self._settle(ctx, options)
+            if skip.applicable:  # The case is inconclusive, which says nothing against its reference.
+                self._compare_and_record(ctx, options)
             raise
         except Failure as failure:
             if self.against:
                 try:
-                    replace(self, record=None)._settle(ctx, options)
+                    replace(self, record=None)._compare_and_record(ctx, options)
                 except Failure as moved:
                     failure.args = (f"{failure}\n{moved}",)
                 except (Exception, Skip):
-                    pass  # the failure stands, whatever else is wrong
+                    pass  # The check's failure stands, whatever else is wrong.
             raise
-        self._settle(ctx, options)
+        self._compare_and_record(ctx, options)
         return values
 
     @trusted()
-    def _settle(self, ctx: Context, options: dict[str, Any]) -> None:
-        model, trace = self._subject(options), None
+    def _compare_and_record(self, ctx: Context, options: dict[str, Any]) -> None:
+        model = self._model_to_trace(options)
         gradients = self.keeps == "gradients" and any(p.requires_grad for p in model.held.parameters())
-        case = {"case": self.case, "keeps": self.keeps, "given": _described(options["model"], model)}
+        case = CaseDescription(case=self.case, keeps=self.keeps, given=_describe_inputs(options["model"], model))
+        trace = None
         if self.against:
             try:
-                model, trace = self._compare(ctx, read(self.against), case, model, gradients)
-            except Unusable as reason:
-                again = "make it with --record, under the versions that you trust"
-                raise Failure(f"the record {self.against} {reason}\n{again}") from None
+                model, trace = _compare(ctx, read(self.against), case, model, gradients)
+            except UnusableRecord as reason:
+                fix = "make it with --record, under the versions that you trust"
+                raise Failure(f"the record {self.against} {reason}\n{fix}") from None
         if self.record:
             ctx.progress("recording")
-            trace = with_weights(trace_of(model, gradients) if trace is None or gradients else trace, model)
+            if trace is None or gradients:  # The comparison's gradients come only from the outputs of the old record.
+                trace = trace_of(model, gradients)
+            trace = with_weights(trace, model)
             try:
-                record = Record(case, model.seed, _versions(model), _named(model.inputs()), trace)
+                record = Record(case, model.seed, _versions(model), _by_name(model.inputs()), trace)
                 write(record, self.record, self.overwrite)
             except DestinationError as error:
                 raise OSError(str(error)) from None
             ctx.report(recorded=self.record)
 
-    def _subject(self, options: dict[str, Any]) -> Model:
+    def _model_to_trace(self, options: dict[str, Any]) -> Model:
         model: Model = options["model"]
         if self.keeps != "steps":
             return replace(model, given=model.inputs())
         decoding = decoding_of(model, options["new_tokens"])
-        return decoding.forced_to(CHOSEN_TOKENS.get(model, torch.zeros(0))).as_reference(Way.UNCACHED)
-
-    def _compare(
-        self, ctx: Context, record: Record, case: dict[str, Any], model: Model, gradients: bool
-    ) -> tuple[Model, Trace]:
-        ctx.progress("comparing with the record")
-        old, new = record.versions, _versions(model)
-        changed = {name: [old.get(name), new.get(name)] for name in old | new if old.get(name) != new.get(name)}
-        ctx.report(changed_versions=changed)
-        listed = ", ".join(f"{name} {was or 'none'} -> {now or 'none'}" for name, (was, now) in changed.items())
-        versions = f"changed since the record: {listed or 'no version'}"
-        if case != record.case:
-            was, now = next((record.case[key], case[key]) for key in case if record.case[key] != case[key])
-            raise Unusable(f"does not fit: it is for {was}, and this case has {now}")
-        model = _replaying(ctx, model, record, made="inputs" not in case["given"])
-        try:
-            found = movement(model, gradients, record.trace)
-        except Unusable as reason:
-            raise Unusable(f"{reason}\n{versions}") from None
-        except (RuntimeError, ValueError, TypeError, IndexError) as error:
-            raise Unusable(f"does not fit: the model refuses its inputs: {error}\n{versions}") from None
-        closest = worst(*(one for one in found.comparison.measures if not one.inconclusive))
-        ctx.report(record_error=closest.error, record_limit=closest.limit)
-        if found.comparison.mismatches:
-            ctx.report(first_moved=found.module)
-            lines = [f"the model has moved since its record, {found.where}", str(found.comparison), versions]
-            lines += [f"the record has the seed {record.seed}, and this case {model.seed}"] * (
-                record.seed != model.seed
-            )
-            raise Failure("\n".join(lines))
-        if not closest.elements:
-            raise Skip("inconclusive: float32's rounding alone would move this model beyond any limit on its record")
-        for one in found.comparison.measures:
-            if one.inconclusive and one.error > LIMIT and not one.name.startswith(GRADIENT):
-                how = "has changed" if one.name in found.trace["integers"] else f"has moved by {one.error:.2g}"
-                raise Skip(f"inconclusive: {one.name} {how}, but so float32's rounding moves it")
-        if unseen := unseen_by(record.trace, found.trace):
-            ctx.warn(
-                f"a record of format 1 may miss a small change in {', '.join(unseen)}; make it again with --record"
-            )
-        return model, found.trace
+        return decoding.forced_to(CHOSEN_TOKENS.get(model, torch.zeros(0))).as_reference(DecodingMode.UNCACHED)
 
 
-def _named(inputs: Arguments) -> dict[str, Tensor]:
+def _compare(ctx: Context, record: Record, case: CaseDescription, model: Model, gradients: bool) -> tuple[Model, Trace]:
+    """Fails if the model has moved since the record. Returns the model with the recorded inputs, and its trace."""
+    ctx.progress("comparing with the record")
+    versions = _report_changed_versions(ctx, record.versions, _versions(model))
+    for key in ("case", "keeps", "given"):
+        if record.case[key] != case[key]:
+            raise UnusableRecord(f"does not fit: it is for {record.case[key]}, and this case has {case[key]}")
+    model = _with_recorded_inputs(ctx, model, record)
+    try:
+        movement = find_movement(model, gradients, record.trace)
+    except UnusableRecord as reason:
+        raise UnusableRecord(f"{reason}\n{versions}") from None
+    except (RuntimeError, ValueError, TypeError, IndexError) as error:
+        raise UnusableRecord(f"does not fit: the model refuses its inputs: {error}\n{versions}") from None
+
+    reported = worst(*(measure for measure in movement.comparison.measures if not measure.inconclusive))
+    ctx.report(record_error=reported.error, record_limit=reported.limit)
+    if movement.comparison.mismatches:
+        ctx.report(first_moved=movement.module)
+        lines = [f"the model has moved since its record, {movement.where}", str(movement.comparison), versions]
+        if record.seed != model.seed:
+            lines.append(f"the record has the seed {record.seed}, and this case {model.seed}")
+        raise Failure("\n".join(lines))
+    if not reported.elements:
+        raise Skip("inconclusive: float32's rounding alone would move this model beyond any limit on its record")
+    _skip_if_rounding_hides_a_change(movement)
+    if names := blind_spots(record.trace, movement.trace):
+        ctx.warn(f"a record of format 1 may miss a small change in {', '.join(names)}; make it again with --record")
+    return model, movement.trace
+
+
+def _skip_if_rounding_hides_a_change(movement: Movement) -> None:
+    for measure in movement.comparison.measures:
+        if measure.inconclusive and measure.error > RECORD_LIMIT and not measure.name.startswith(GRADIENT):
+            how = "has changed" if measure.name in movement.trace["integers"] else f"has moved by {measure.error:.2g}"
+            raise Skip(f"inconclusive: {measure.name} {how}, but so float32's rounding moves it")
+
+
+def _report_changed_versions(ctx: Context, old: dict[str, str], new: dict[str, str]) -> str:
+    """Reports the packages whose versions differ, and returns them as a line for a message."""
+    changed = {name: [old.get(name), new.get(name)] for name in old | new if old.get(name) != new.get(name)}
+    ctx.report(changed_versions=changed)
+    listed = ", ".join(f"{name} {was or 'none'} -> {now or 'none'}" for name, (was, now) in changed.items())
+    return f"changed since the record: {listed or 'no version'}"
+
+
+def _by_name(inputs: Arguments) -> dict[str, Tensor]:
     return select_outputs({**dict(enumerate(inputs.args)), **inputs.kwargs})
 
 
-def _described(own: Model, subject: Model) -> dict[str, Any]:
-    """What the suite says of the inputs. Their values, and all that we make ourselves, come from the record."""
-    described: dict[str, Any] = {"prompts": own.feed.prompts, "chat": own.feed.chat} if own.feed else {}
-    if not own.feed:
-        shapes = _named(own.inputs()).items()
-        described["inputs"] = {name: f"{dtype_name(tensor.dtype)}{list(tensor.shape)}" for name, tensor in shapes}
-    return described | ({"new_tokens": subject.steps} if hasattr(subject, "steps") else {})
+def _describe_inputs(model: Model, traced: Model) -> InputsDescription:
+    if model.feed:
+        description = InputsDescription(prompts=model.feed.prompts, chat=model.feed.chat)
+    else:
+        tensors = _by_name(model.inputs()).items()
+        description = InputsDescription(inputs={name: f"{dtype_name(t.dtype)}{list(t.shape)}" for name, t in tensors})
+    if isinstance(traced, Decoding):
+        description["new_tokens"] = traced.steps
+    return description
 
 
-def _replaying(ctx: Context, model: Model, record: Record, made: bool) -> Model:
+def _with_recorded_inputs(ctx: Context, model: Model, record: Record) -> Model:
     inputs = model.inputs()
-    now = _named(inputs)
-    if record.case["given"].get("prompts") and not same_values(now["input_ids"], record.inputs["input_ids"]):
+    current = _by_name(inputs)
+    given = record.case["given"]
+    if given.get("prompts") and not same_values(current["input_ids"], record.inputs["input_ids"]):
         ctx.warn("the prompts now give other tokens than when they were recorded; the recorded ones were compared")
-    if made or record.case["keeps"] == "steps":
+    if "inputs" not in given or record.case["keeps"] == "steps":  # This package made them, so all are keyword tensors.
         return replace(model, given=Arguments((), record.inputs))
-    recorded = {id(tensor): record.inputs[name] for name, tensor in now.items()}
+    recorded = {id(tensor): record.inputs[name] for name, tensor in current.items()}
     return replace(model, given=inputs.map(lambda tensor: recorded.get(id(tensor), tensor)))
 
 
 def _versions(model: Model) -> dict[str, str]:
-    """Of the usual packages, and of those that the model's classes come from."""
-    own = {type(part).__module__.partition(".")[0] for part in model.held.modules()} - {"runner"}
-    imported = {name: getattr(sys.modules.get(name), "__version__", None) for name in sorted(own | {"torch"})}
+    """Returns the versions of Python, the usual packages, and the packages that the model's classes come from."""
+    used = {type(module).__module__.partition(".")[0] for module in model.held.modules()} - {"runner"}
+    imported = {name: getattr(sys.modules.get(name), "__version__", None) for name in sorted(used | {"torch"})}
     found = {name: str(version) for name, version in imported.items() if version}
     return {"python": platform.python_version(), "runner": __version__, **packages(), **found}

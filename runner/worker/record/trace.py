@@ -1,14 +1,14 @@
-"""What a model computes, in brief: sketches of its float64 reference, module by module.
+"""Traces a model: runs its float64 reference, and keeps a sketch of each result and of each module's output.
 
-The check holds the target against today's reference, so it is the reference that must be held against the record. That
-has no rounding to allow for, and is the same on any device, in any dtype and with any number of threads.
+The check has compared the target with today's reference, so only the reference needs comparing with the record. It has
+no rounding error to allow for, and is the same on any device, in any dtype and with any number of threads.
 """
 
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,32 +20,186 @@ from runner.worker.models.outputs import select_outputs, split_outputs
 from runner.worker.pytorch.compat import plain_torch
 from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.pytorch.modes import Run
-from runner.worker.record.sketch import HUGE, checksum_of, sketch_of, weights
+from runner.worker.record.sketch import ALWAYS_MASK, checksum_of, hashed_weights, sketch_of
 from runner.worker.verify.compare import as_real, sizes_of
 from runner.worker.verify.float64 import Lazy, PassOptions, Rounding, in_float64, loss_weights
 from runner.worker.verify.whole_pass import GRADIENT
 
-SECTIONS = ("outputs", "gradients", "modules", "backward", "weights", "integers", "inliers")
-JUDGED = {"outputs": "", "gradients": GRADIENT}  # the sections that can fail a case, and how their tensors' names start
-UNDER = " under "  # between a tensor's name and a cutoff, in the names of `inliers`
-DROWNED = 10  # elements hardly show in a sketch that has this many times their norm
-MAX_CALLS = 4  # of one module
-CACHE = "past_key_values"  # a tuple of tensors in transformers 4, and an object since
+SECTIONS = (
+    "outputs",  # the outputs, and the buffers that the pass changed
+    "gradients",  # by parameter
+    "modules",  # the first float tensor that each call of each module returned
+    "backward",  # the gradient of each module's input, and those of its parameters
+    "weights",
+    "integers",  # a checksum of each integer or boolean output; format 1 lacks this section
+    "inliers",  # further sketches of each output or gradient that has outliers, without them; format 1 lacks it too
+)
+# Only these sections, and their inliers, can fail a case. Each has a prefix for its tensors' names in messages.
+JUDGED_SECTIONS = {"outputs": "", "gradients": GRADIENT}
+UNDER = " under "  # This separates a tensor's name from the cutoff in the name of an entry of `inliers`.
+OUTLIER_RATIO = 10  # Elements hardly show in the sketch of a tensor that has this many times their norm.
+MAX_CALLS = 4  # Only this many calls of each module are traced.
+KV_CACHE = (
+    "past_key_values"  # This output is left out: it is a tuple of tensors in transformers 4, and an object since.
+)
 
 
 class Sketch(NamedTuple):
-    shape: list[int]
+    shape: list[int]  # of the tensor
     values: Tensor
 
 
-# By section and name, in the order of the pass. `modules` has what each module returns. `backward` has the gradient of
-# its input and those of its parameters. `integers` has a checksum of each integer or boolean output, and `inliers` has
-# further sketches of each output or gradient with outliers. A record of format 1 lacks these two.
-Trace = dict[str, dict[str, Sketch]]
+Trace = dict[str, dict[str, Sketch]]  # by section and name, in the order of the pass
 
 
-class _Float32(Rounding):
-    """Neither version's reference quantises an activation, so that rounding excuses no difference between them."""
+def trace_of(model: Model, gradients: bool, recorded: Trace | None = None, rounded: bool = False) -> Trace:
+    """Returns the model's trace, without the weights. With `rounded`, float32 rounding is simulated.
+
+    To be comparable with a `recorded` trace, it uses that trace's cutoffs, and makes the loss of its outputs only.
+    """
+    tracer = _Tracer(recorded)
+    options = PassOptions(PRECISIONS["fp32"], gradients)
+    traced = _TracedModel.like(model, inner=model, tracer=tracer)
+    rounding = _Float32Rounding(options) if rounded else None
+    result = in_float64(traced, options, receive=tracer.add_gradient, rounding=rounding)
+    for name, buffer in (result.buffers or {}).items():
+        tracer.add_result("outputs", name, buffer)
+    return tracer.trace
+
+
+def with_weights(trace: Trace, model: Model) -> Trace:
+    weights: dict[str, Sketch] = {}
+    for name, parameter in model.held.named_parameters():
+        if type(parameter) is nn.Parameter:  # A quantised parameter is of a subclass, and is left out.
+            _add_sketch(weights, name, parameter)
+    return trace | {"weights": weights}
+
+
+def module_of(entry: str) -> str:
+    """Returns the module's name from an entry of `modules` or `backward`: `MODULE #CALL` or `MODULE PARAMETER`."""
+    return entry.rpartition(" ")[0]
+
+
+def inliers_name(name: str, cutoff: float) -> str:
+    return f"{name}{UNDER}{cutoff:.3g}"
+
+
+def cutoffs_in(trace: Trace) -> dict[str, list[float]]:
+    """Returns the cutoffs that a trace has used for the inliers of each tensor."""
+    cutoffs: dict[str, list[float]] = {}
+    for entry in trace["inliers"]:
+        name, _, cutoff = entry.rpartition(UNDER)
+        cutoffs.setdefault(name, []).append(float(cutoff))
+    return cutoffs
+
+
+def cutoffs_of(tensor: Tensor) -> list[float]:
+    """Returns each magnitude below which elements need a sketch of their own, since outliers dominate the last one."""
+    # An infinite mask has a part in the sketch too, so it is clamped and counts as an outlier.
+    clamped = tensor if isinstance(tensor, Lazy) else as_real(tensor).clamp(-ALWAYS_MASK, ALWAYS_MASK)
+    sketched, *smaller = sizes_of(clamped)
+    cutoffs = []
+    for size in smaller:
+        if OUTLIER_RATIO * size.norm < sketched.norm:
+            # Elements fade out from half the cutoff on. It is rounded to the digits that a record has of it.
+            cutoffs.append(float(f"{2 * size.below:.3g}"))
+            sketched = size
+    return cutoffs
+
+
+class _Tracer:
+    """Fills in a trace while the reference runs."""
+
+    def __init__(self, recorded: Trace | None) -> None:
+        self.trace: Trace = {section: {} for section in SECTIONS}
+        self._recorded = recorded
+        self._cutoffs = cutoffs_in(recorded) if recorded and "inliers" in recorded else None
+
+    def counts_in_loss(self, output: str) -> bool:
+        return self._recorded is None or output in self._recorded["outputs"]
+
+    def add_result(self, section: str, name: str, tensor: Tensor) -> None:
+        """Adds the sketch of an output or a gradient, and what that could miss: a checksum, or sketches of inliers."""
+        _add_sketch(self.trace[section], name, tensor)
+        if name not in self.trace[section]:
+            return
+        name = JUDGED_SECTIONS[section] + name
+        shape = list(tensor.shape)
+        with trusted(), plain_torch(), torch.no_grad():
+            if not (tensor.is_floating_point() or tensor.is_complex()):
+                self.trace["integers"][name] = Sketch(shape, checksum_of(tensor))
+                return
+            cutoffs = cutoffs_of(tensor) if self._cutoffs is None else self._cutoffs.get(name, [])
+            for cutoff in cutoffs:
+                self.trace["inliers"][inliers_name(name, cutoff)] = Sketch(shape, sketch_of(tensor, under=cutoff))
+
+    def add_gradient(self, parameter: str, gradient: Tensor) -> None:
+        self.add_result("gradients", parameter, gradient)
+        module = parameter.rpartition(".")[0]
+        self.trace["backward"][f"{module} {parameter}"] = self.trace["gradients"][parameter]
+
+    def hooks_on(self, model: nn.Module) -> ExitStack:
+        """Registers hooks that sketch each module's output and its input's gradient. Closing the stack removes them."""
+        calls: Counter[str] = Counter()
+        # For each tensor in the autograd graph, these are the module calls that take it. The last is the innermost.
+        readers: dict[tuple[object, int], list[str]] = {}
+
+        def on_gradient(entries: list[str], gradient: Tensor | None) -> None:
+            if gradient is not None:
+                _add_sketch(self.trace["backward"], entries[-1], gradient)
+
+        def before_forward(name: str, _: nn.Module, args: object, kwargs: object) -> None:
+            calls[name] += 1
+            tensor = _first_float((args, kwargs))
+            if tensor is not None and tensor.grad_fn and calls[name] <= MAX_CALLS:
+                entries = readers.setdefault((tensor.grad_fn, tensor.output_nr), [])
+                if not entries:
+                    tensor.register_hook(partial(on_gradient, entries))
+                entries.append(f"{name} #{calls[name]}")
+
+        def after_forward(name: str, _: nn.Module, args: object, returned: object) -> None:
+            if calls[name] <= MAX_CALLS and (tensor := _first_float(returned)) is not None:
+                _add_sketch(self.trace["modules"], f"{name} #{calls[name]}", tensor)
+
+        hooks = ExitStack()
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_pre_hook(partial(before_forward, name), with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(partial(after_forward, name)))
+        return hooks
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _TracedModel(Model):
+    """Runs the `inner` model under a tracer. Its only output is a loss that no version of torch weighs differently."""
+
+    inner: Model
+    tracer: _Tracer
+
+    def inputs(self, draw: int = 0) -> Arguments:
+        return self.inner.inputs(draw)
+
+    def results(self, module: nn.Module, inputs: Arguments) -> dict[str, Tensor]:
+        for section in self.tracer.trace.values():
+            section.clear()  # The reference may run the model more than once.
+        with self.tracer.hooks_on(module):
+            outputs = self.inner.results(module, inputs)
+        outputs = {name: tensor for name, tensor in outputs.items() if not name.startswith(KV_CACHE)}
+        loss = torch.zeros(())
+        for name, tensor in outputs.items():
+            self.tracer.add_result("outputs", name, tensor)
+            if tensor.requires_grad and self.tracer.counts_in_loss(name):
+                real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+                with plain_torch():
+                    direction = hashed_weights(name, *real.shape) / (real.numel() or 1) ** 0.5
+                loss = loss + (real * direction).sum()
+        with plain_torch():  # The reference will multiply the loss by one of torch's random numbers. This cancels that.
+            weight = float(loss_weights({"loss": loss}, self.seed)["loss"])
+        return {"loss": loss / weight}
+
+
+class _Float32Rounding(Rounding):
+    """Simulates float32, but no quantised activations: neither reference has those, so they excuse no difference."""
 
     def __init__(self, options: PassOptions) -> None:
         super().__init__(options, 0)
@@ -55,138 +209,12 @@ class _Float32(Rounding):
         return inner
 
 
-def trace_of(model: Model, gradients: bool, known: Trace | None = None, rounded: bool = False) -> Trace:
-    """`known` is the record, whose outputs alone then make the loss. `rounded` simulates float32."""
-    trace: Trace = {section: {} for section in SECTIONS}
-    options = PassOptions(PRECISIONS["fp32"], gradients)
-    note = partial(_note_in_full, trace, cutoffs_in(known) if known and "inliers" in known else None)
-
-    def receive(name: str, gradient: Tensor) -> None:
-        note("gradients", name, gradient)
-        trace["backward"][f"{name.rpartition('.')[0]} {name}"] = trace["gradients"][name]
-
-    only = None if known is None else set(known["outputs"])
-    traced = _Traced.like(model, inner=model, trace=trace, only=only, note=note)
-    result = in_float64(traced, options, receive=receive, rounding=_Float32(options) if rounded else None)
-    for name, buffer in (result.buffers or {}).items():
-        note("outputs", name, buffer)
-    return trace
-
-
-def with_weights(trace: Trace, model: Model) -> Trace:
-    found: dict[str, Sketch] = {}
-    for name, parameter in model.held.named_parameters():
-        if type(parameter) is nn.Parameter:  # a quantised one is a subclass
-            _note(found, name, parameter)
-    return trace | {"weights": found}
-
-
-def module_of(entry: str) -> str:
-    """An entry of `modules` or `backward` is a module's name, a space, and which call or parameter of it."""
-    return entry.rpartition(" ")[0]
-
-
-def cutoffs_in(trace: Trace) -> dict[str, list[float]]:
-    """Returns the cutoffs of its `inliers`, by tensor."""
-    cutoffs: dict[str, list[float]] = {}
-    for entry in trace["inliers"]:
-        name, _, cutoff = entry.rpartition(UNDER)
-        cutoffs.setdefault(name, []).append(float(cutoff))
-    return cutoffs
-
-
-def _note_in_full(
-    trace: Trace, cutoffs: dict[str, list[float]] | None, section: str, name: str, tensor: Tensor
-) -> None:
-    """Notes an output or a gradient with all that its one sketch could miss. `cutoffs` are those of the record."""
-    _note(trace[section], name, tensor)
-    if name not in trace[section]:
-        return
-    shape, name = list(tensor.shape), JUDGED[section] + name
-    with trusted(), plain_torch(), torch.no_grad():
-        if not (tensor.is_floating_point() or tensor.is_complex()):
-            trace["integers"][name] = Sketch(shape, checksum_of(tensor))
-            return
-        for cutoff in cutoffs_of(tensor) if cutoffs is None else cutoffs.get(name, []):
-            trace["inliers"][f"{name}{UNDER}{cutoff:.3g}"] = Sketch(shape, sketch_of(tensor, under=cutoff))
-
-
-def cutoffs_of(tensor: Tensor) -> list[float]:
-    """The sizes under which its elements need a sketch of their own, as outliers make up nearly all of the last one."""
-    # An infinite mask is in the sketch too, so it counts as an outlier.
-    visible, *smaller = sizes_of(tensor if isinstance(tensor, Lazy) else as_real(tensor).clamp(-HUGE, HUGE))
-    cutoffs = []
-    for size in smaller:
-        if DROWNED * size.norm < visible.norm:
-            cutoffs.append(float(f"{2 * size.below:.3g}"))  # as a record writes it; elements fade out from half of it
-            visible = size
-    return cutoffs
-
-
-def _note(section: dict[str, Sketch], name: str, tensor: Tensor) -> None:
+def _add_sketch(section: dict[str, Sketch], name: str, tensor: Tensor) -> None:
     if not tensor.is_nested and tensor.is_cpu:
         with trusted(), plain_torch(), torch.no_grad():
             section[name] = Sketch(list(tensor.shape), sketch_of(tensor))
 
 
-@dataclass(frozen=True, eq=False)
-class _Traced(Model):
-    """Its one output is a loss."""
-
-    inner: Any = None
-    trace: Trace = field(default_factory=dict)
-    only: set[str] | None = None
-    note: Any = None  # takes a section, a name and a tensor
-
-    def inputs(self, draw: int = 0) -> Arguments:
-        return self.inner.inputs(draw)
-
-    def results(self, module: nn.Module, inputs: Arguments) -> dict[str, Tensor]:
-        for section in self.trace.values():
-            section.clear()  # the reference may start again
-        with self._hooked(module):
-            found = self.inner.results(module, inputs)
-        found = {name: tensor for name, tensor in found.items() if not name.startswith(CACHE)}
-        loss = torch.zeros(())
-        for name, tensor in found.items():
-            self.note("outputs", name, tensor)
-            if tensor.requires_grad and (self.only is None or name in self.only):
-                real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-                with plain_torch():
-                    direction = weights(name, *real.shape) / (real.numel() or 1) ** 0.5
-                loss = loss + (real * direction).sum()
-        with plain_torch():  # the reference weighs each output by one of torch's random numbers
-            weight = float(loss_weights({"loss": loss}, self.seed)["loss"])
-        return {"loss": loss / weight}
-
-    def _hooked(self, module: nn.Module) -> ExitStack:
-        entered: Counter[str] = Counter()
-        readers: dict[Any, list[str]] = {}  # of each tensor in the autograd graph; the last is the innermost
-
-        def reached(names: list[str], gradient: Tensor | None) -> None:
-            if gradient is not None:
-                _note(self.trace["backward"], names[-1], gradient)
-
-        def enter(name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
-            entered[name] += 1
-            tensor = _first_float((args, kwargs))
-            if tensor is not None and tensor.grad_fn and entered[name] <= MAX_CALLS:
-                names = readers.setdefault((tensor.grad_fn, tensor.output_nr), [])
-                if not names:
-                    tensor.register_hook(partial(reached, names))
-                names.append(f"{name} #{entered[name]}")
-
-        def leave(name: str, _: nn.Module, args: Any, returned: Any) -> None:
-            if entered[name] <= MAX_CALLS and (tensor := _first_float(returned)) is not None:
-                _note(self.trace["modules"], f"{name} #{entered[name]}", tensor)
-
-        hooks = ExitStack()
-        for name, part in module.named_modules():
-            if not isinstance(part, torch.jit.ScriptModule):
-                hooks.enter_context(part.register_forward_pre_hook(partial(enter, name), with_kwargs=True))
-                hooks.enter_context(part.register_forward_hook(partial(leave, name)))
-        return hooks
-
-
-def _first_float(value: Any) -> Tensor | None:
-    return next(iter(split_outputs(select_outputs(value))[0].values()), None)
+def _first_float(value: object) -> Tensor | None:
+    floats, _ = split_outputs(select_outputs(value))
+    return next(iter(floats.values()), None)

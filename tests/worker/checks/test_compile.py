@@ -166,14 +166,14 @@ def test_both_faults_of_the_dropout_that_torch_xla_compiles_are_caught():
 @pytest.mark.parametrize("target", ["cpu", pytest.param("xla", marks=pytest.mark.xla)])
 def test_a_real_compilers_decisions_can_be_read(monkeypatch, target):
     """With eager's ReLUs on the wrong side the reference differs, until the compiled graph is asked."""
-    from runner.worker.checks.compile import series
+    from runner.worker.checks.compile import sequence
 
     def misled(call, options, actual, limits):
         asked.append(actual.decisions)
         return judge(call, options, replace(actual, decisions=None) if len(asked) == 1 else actual, limits)
 
-    asked, judge = [], series.judge
-    monkeypatch.setattr(series, "judge", misled)
+    asked, judge = [], sequence.judge_pass
+    monkeypatch.setattr(sequence, "judge_pass", misled)
     assert check("Rounded", target=target, tolerance=1e-5)["error"] < 1e-5
     assert asked[1] and asked[1] is not asked[0]
 

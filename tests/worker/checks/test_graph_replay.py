@@ -6,7 +6,7 @@ import torch
 from runner import Failure
 from runner.testing import faulty, run_check
 from runner.worker.backends.op_trace import OpTrace
-from runner.worker.checks.graph_replay.workload import Workload, against_eager
+from runner.worker.checks.graph_replay.workload import CapturedWork, against_eager
 from tests.worker.models import zoo
 
 
@@ -85,14 +85,14 @@ def test_a_model_that_cannot_be_captured_fails_naming_the_op_and_its_line(how, n
 
 
 def test_probes_are_recorded_in_the_graph_only_and_previewed(capsys):
-    call, seen = Workload.__call__, []
+    call, seen = CapturedWork.__call__, []
 
     def watched(self):
         results = call(self)
         seen.append(([name for name in results if "probe" in name], len(self._module.a._forward_hooks)))
         return results
 
-    with mock.patch.object(Workload, "__call__", watched):
+    with mock.patch.object(CapturedWork, "__call__", watched):
         run_check("graph-replay", probes="a", preview=2, replays=2, **zoo.custom("twice"))
     assert seen[:3] == [([], 0), ([], 0), (["probe a", "probe a (call 2)"], 0)]
     first, _, second, _ = capsys.readouterr().out.splitlines()

@@ -85,7 +85,7 @@ def test_an_allocators_own_figures_are_preferred():
 
 def test_an_impossible_allocation_that_succeeds_fails():
     with pytest.raises(Failure, match="an allocation of 4 KiB on cpu succeeded"):
-        run_check("memory", model="mlp", during=mock.patch.object(exhaustion, "BEYOND_THE_HOST", 4096))
+        run_check("memory", model="mlp", during=mock.patch.object(exhaustion, "IMPOSSIBLE_HOST_BYTES", 4096))
 
 
 def test_a_refusal_that_does_not_speak_of_memory_fails():

@@ -9,7 +9,7 @@ from runner.testing import faulty, run_check
 from runner.worker.backends import Memory, open_backend
 from runner.worker.checks.shared import pacing
 from runner.worker.checks.soak import load
-from runner.worker.checks.soak.patterns import Patterns
+from runner.worker.checks.soak.patterns import MemoryPatterns
 from tests.machine.fake_sensors import UUID, Card
 from tests.worker.checks.shared.mishaps import Mishap, described_as, does_nothing, lowest_bit_flips, small  # noqa: F401
 
@@ -89,7 +89,7 @@ def test_a_memory_pattern_that_changes_fails_it(instead, message):
 
 @pytest.mark.parametrize("stuck", [0, 1])
 def test_a_bit_that_is_stuck_either_way_is_found(stuck):
-    patterns = Patterns(open_backend("cpu"), 2**16, seed=0)
+    patterns = MemoryPatterns(open_backend("cpu"), 2**16, seed=0)
     with pytest.raises(Failure, match="block 4 of 13; first at byte 28, bits 0x00000010"):
         for inverted in (False, True):
             with patterns.held(inverted):
@@ -97,7 +97,7 @@ def test_a_bit_that_is_stuck_either_way_is_found(stuck):
 
 
 def test_two_blocks_at_one_address_are_found():
-    patterns = Patterns(open_backend("cpu"), 2**16, seed=0)
+    patterns = MemoryPatterns(open_backend("cpu"), 2**16, seed=0)
     patterns._blocks[9] = patterns._blocks[2]
     with pytest.raises(Failure, match="block 3 of 13"), patterns.held(False):
         pass
@@ -106,11 +106,11 @@ def test_two_blocks_at_one_address_are_found():
 def test_host_memory_is_never_filled_but_a_devices_own_is(monkeypatch):
     backend = open_backend("cpu")
     monkeypatch.setattr(backend, "memory", lambda: Memory(2**40, 2**39))
-    assert pacing.room(backend, 0.95) == pacing.HOST_BYTES
+    assert pacing.memory_budget(backend, 0.95) == pacing.MAX_HOST_BYTES
     monkeypatch.setattr(backend, "memory", lambda: Memory(2**40, 2**20))
-    assert pacing.room(backend, 0.95) == 2**17
+    assert pacing.memory_budget(backend, 0.95) == 2**17
     monkeypatch.setattr(backend, "host_memory", False)
-    assert pacing.room(backend, 0.5) == 2**19
+    assert pacing.memory_budget(backend, 0.5) == 2**19
 
 
 def test_a_long_soak_keeps_few_samples(monkeypatch):

@@ -41,9 +41,9 @@ def test_the_clock_starts_on_an_idle_device_and_stops_when_it_is_idle_again(monk
 @pytest.mark.parametrize(("seconds", "room", "size"), [(1, 2**30, 64), (1e-6, 2**30, 256), (1e-6, 2**21, 128)])
 def test_products_grow_until_they_take_long_enough_or_memory_ends(monkeypatch, seconds, room, size):
     each_timing_takes(monkeypatch, seconds)
-    monkeypatch.setattr(products, "LARGEST", 256)
-    monkeypatch.setattr(pacing, "HOST_BYTES", room)
-    assert products.fitted(open_backend("cpu"), PRECISIONS["fp32"], 0).shape == (size, 4 * size, size)
+    monkeypatch.setattr(products, "MAX_SIZE", 256)
+    monkeypatch.setattr(pacing, "MAX_HOST_BYTES", room)
+    assert products.sized_for(open_backend("cpu"), PRECISIONS["fp32"], 0).shape == (size, 4 * size, size)
 
 
 def test_a_known_card_gets_its_share_of_the_peak_and_a_slow_one_a_warning(monkeypatch):
@@ -112,8 +112,8 @@ def test_the_largest_product_is_within_its_limit_in_every_precision():
     backend = open_backend("cuda")
     for name in filter(backend.native, PRECISIONS):
         with backend.float32(fast=name == "tf32"):
-            large = products.Products(backend, PRECISIONS[name], 8192, 0)
-            large.bare()
+            large = products.VerifiedProducts(backend, PRECISIONS[name], 8192, 0)
+            large.time_burst()
         assert large.count == products.BURST
         del large
         torch.cuda.empty_cache()

@@ -108,7 +108,7 @@ def test_a_copy_between_xla_devices_really_reaches_the_second():
     backend = open_backend("xla")
     metrics = backend.xla.debug.metrics
     before = metrics.metric_data("OutboundData")[1]
-    Copier(backend, 64000, seed=0).across(*backend.devices()[1:3])
+    Copier(backend, 64000, seed=0).check_between(*backend.devices()[1:3])
     assert metrics.metric_data("OutboundData")[1] - before >= 2 * 64000
 
 

@@ -14,7 +14,7 @@ from runner.report.records import path_of
 from runner.testing import run_check
 from runner.worker.models import load_model
 from runner.worker.record import Recording
-from runner.worker.record.sketch import sketch_of, weights
+from runner.worker.record.sketch import hashed_weights, sketch_of
 from runner.worker.record.trace import SECTIONS, cutoffs_of
 from tests.worker.record import upgraded
 
@@ -176,7 +176,7 @@ def test_a_large_vocabulary_makes_no_large_record(case, tmp_path):
 
 @pytest.mark.parametrize("shape", [(), (5,), (300, 1), (3, 700, 200), (2, 1, 3, 4)])
 def test_two_sketches_are_as_far_apart_as_their_tensors(shape):
-    tensor = weights("a tensor", *shape) if shape else torch.tensor(2.0).double()
+    tensor = hashed_weights("a tensor", *shape) if shape else torch.tensor(2.0).double()
     one_element = torch.zeros(tensor.numel()).double().index_fill(0, torch.tensor(tensor.numel() - 1), 1).view(shape)
     for change in (one_element, torch.ones_like(tensor)):
         change = change * 1e-3 * tensor.norm() / change.norm()
@@ -194,7 +194,7 @@ def test_a_quantised_model_is_held_as_tightly_as_any(case):
 
 
 def test_a_mask_does_not_drown_the_values_beside_it():
-    logits = weights("logits", 6, 10)
+    logits = hashed_weights("logits", 6, 10)
     one, other = (sketch_of(values.masked_fill(torch.arange(10) == 0, -1e9)) for values in (logits, logits * 1.001))
     assert (one - other).norm() / one.norm() > 2e-4
     assert torch.allclose(sketch_of(logits * 1e10) / 1e10, sketch_of(logits))

@@ -1,4 +1,7 @@
-"""What every rank does with its link. All values are whole numbers below 2**24, so any order of summing is exact."""
+"""The collectives that every rank runs, and the comparison of their results.
+
+All values are whole numbers below 2**24. Float32 sums those exactly in any order, so results are compared for equality.
+"""
 
 import time
 from dataclasses import dataclass
@@ -8,11 +11,12 @@ from torch import Tensor
 
 from runner.core.trusted import trusted
 from runner.worker.checks.collectives.links import Link
-from runner.worker.checks.collectives.rank_reports import LISTED, RankReport
+from runner.worker.checks.collectives.rank_reports import MAX_LISTED, RankReport
 from runner.worker.verify.compare import unequal
 
-EXACT = 2**24
-TIMED_ROUNDS = 8
+MAX_EXACT_INTEGER = 2**24
+TIMED_ROUNDS = 8  # The bandwidth is measured over this many all-reduces.
+# These define the data-parallel step. The learning rate is a power of two, so that the update is exact too.
 BATCH, WIDTH = 8, 16
 LEARNING_RATE = 1 / 16
 
@@ -20,59 +24,66 @@ LEARNING_RATE = 1 / 16
 @dataclass(frozen=True)
 class GroupOptions:
     seed: int
-    sizes: list[int]
-    patience: float
+    sizes: list[int]  # of the payloads, in bytes
+    patience: float  # how many seconds a rank waits for a collective
 
 
 def exercise(link: Link, options: GroupOptions, report: RankReport) -> None:
-    """Fill in the report. A wrong value does not end the round, or the other ranks would wait for this one."""
+    """Runs everything and fills in `report`. It goes on after a wrong value, or the other ranks would wait for ever."""
     generator = torch.Generator().manual_seed(options.seed)
     for number, size in enumerate(options.sizes):
-        _collectives(link, Payloads(link.size, size, generator), -number % link.size, report)
+        root = -number % link.size  # Another rank broadcasts at each size.
+        _check_collectives(link, Payloads(link.size, size, generator), root, report)
     _data_parallel_step(link, generator, report)
     report.bus_bandwidth = _bus_bandwidth(link, max(options.sizes))
 
 
 class Payloads:
-    """Rank r gives `base + r * slope`, so that each rank knows every other's data, and the sum, without making them."""
+    """The data that the ranks contribute to a collective.
+
+    Rank r contributes `base + r * slope`, with the same random `base` and `slope` on every rank. So each rank knows the
+    sum, and any other rank's data, without building the data of all the ranks.
+    """
 
     def __init__(self, ranks: int, size: int, generator: torch.Generator) -> None:
-        limit, shape = EXACT // ranks, (ranks, max(1, size // 4 // ranks))
+        limit = MAX_EXACT_INTEGER // ranks
+        shape = (ranks, max(1, size // 4 // ranks))
         with trusted():
             self._base = torch.randint(limit // 2, shape, generator=generator, dtype=torch.float32)
             self._slope = torch.randint(1, 5, shape, generator=generator, dtype=torch.float32)
             self._steps = (torch.arange(ranks) % (limit // 8)).float()
             self.total = self._base * ranks + self._slope * self._steps.sum()
-            self.parts = self._base + self._slope * self._steps[:, None]  # row r is what rank r gives to all-gather
+            self.parts = self._base + self._slope * self._steps[:, None]  # Rank r contributes row r to the all-gather.
 
     def of(self, rank: int) -> Tensor:
         with trusted():
             return (self._base + self._slope * self._steps[rank]).flatten()
 
 
-def _collectives(link: Link, data: Payloads, root: int, report: RankReport) -> None:
-    def judged(step: str, result: Tensor, expected: Tensor) -> Tensor:
+def _check_collectives(link: Link, data: Payloads, root: int, report: RankReport) -> None:
+    def check_result(step: str, result: Tensor, expected: Tensor) -> Tensor:
         link.finish()
         found = result.cpu()
         if text := _difference(found, expected):
             report.wrong.setdefault(step, f"{step} of {data.total.numel() * 4:,} bytes: {text}")
         return found
 
-    def mine() -> Tensor:
+    def my_payload() -> Tensor:
         return data.of(link.rank).to(link.device)
 
-    judged("all-reduce", link.all_reduce(mine()), data.total)
-    gathered = judged("all-gather", link.all_gather(data.parts[link.rank].to(link.device, copy=True)), data.parts)
-    judged("reduce-scatter", link.reduce_scatter(mine()), data.total[link.rank])
-    judged("broadcast", link.broadcast(mine(), root), data.of(root))
+    check_result("all-reduce", link.all_reduce(my_payload()), data.total)
+    gathered = check_result("all-gather", link.all_gather(data.parts[link.rank].to(link.device, copy=True)), data.parts)
+    check_result("reduce-scatter", link.reduce_scatter(my_payload()), data.total[link.rank])
+    check_result("broadcast", link.broadcast(my_payload(), root), data.of(root))
     if "all-gather" in report.wrong:
         with trusted():
             senders = (gathered.view_as(data.parts) != data.parts).any(1).nonzero().flatten().tolist()
-        report.senders = report.senders or (senders if len(senders) <= LISTED else [])
+        if not report.senders and len(senders) <= MAX_LISTED:
+            report.senders = senders
 
 
 def _data_parallel_step(link: Link, generator: torch.Generator, report: RankReport) -> None:
-    """Least squares on a linear layer: each rank starts from its own weights, takes rank 0's, and has its own batch."""
+    """Takes an SGD step of least squares on a linear layer. Each rank takes rank 0's weights, and has its own batch."""
     with trusted():
         starts, inputs, targets = (
             torch.randint(-1, 2, (link.size, rows, WIDTH), generator=generator, dtype=torch.float64)
@@ -87,9 +98,8 @@ def _data_parallel_step(link: Link, generator: torch.Generator, report: RankRepo
     residual = batch.to(link.device) @ weight.T - target.to(link.device)
     (gradient,) = torch.autograd.grad((residual * residual).sum() / 2, weight)
     link.finish()
-    if not _difference(weight.detach().cpu(), starts[0]) and (
-        text := _difference(gradient.cpu(), gradients[link.rank])
-    ):
+    weight_arrived = not _difference(weight.detach().cpu(), starts[0])
+    if weight_arrived and (text := _difference(gradient.cpu(), gradients[link.rank])):
         report.own_fault = f"its own gradient is wrong before any exchange: {text}"
     updated = weight.detach() - LEARNING_RATE * link.all_reduce(gradient)
     link.finish()
@@ -98,8 +108,9 @@ def _data_parallel_step(link: Link, generator: torch.Generator, report: RankRepo
 
 
 def _bus_bandwidth(link: Link, size: int) -> float:
+    """Returns GB/s for an all-reduce, in which each of n ranks sends 2 (n - 1) / n times the buffer."""
     buffer = torch.zeros(size // 4).to(link.device)
-    for rounds in (2, TIMED_ROUNDS):  # the first few compile, and bring the ranks into step
+    for rounds in (2, TIMED_ROUNDS):  # The first two rounds compile the collective and bring the ranks into step.
         started = time.perf_counter()
         for _ in range(rounds):
             buffer = link.all_reduce(buffer)

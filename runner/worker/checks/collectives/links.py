@@ -1,4 +1,4 @@
-"""The four collectives, through torch.distributed or through XLA's own."""
+"""One interface to the four collectives, over torch.distributed and over torch-xla."""
 
 import threading
 from concurrent.futures import Future
@@ -13,7 +13,7 @@ from runner.worker.backends.xla import import_xla
 
 
 class Link(Protocol):
-    """One rank's end of a group. A collective may overwrite its argument, and need not be done before `finish`."""
+    """One rank's connection to its group. A collective may overwrite its argument, and is done only after `finish`."""
 
     rank: int
     size: int
@@ -41,12 +41,14 @@ class TorchLink:
 
     def all_gather(self, part: Tensor) -> Tensor:
         whole = part.new_zeros(len(part) * self.size)
-        (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(whole, part)
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # Newer torch renamed it.
+        all_gather(whole, part)
         return whole
 
     def reduce_scatter(self, tensor: Tensor) -> Tensor:
         part = tensor.new_zeros(len(tensor) // self.size)
-        (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(part, tensor)
+        reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        reduce_scatter(part, tensor)
         return part
 
     def broadcast(self, tensor: Tensor, root: int) -> Tensor:
@@ -54,7 +56,7 @@ class TorchLink:
         return tensor
 
     def finish(self) -> None:
-        """A GPU waits for a lost peer inside a kernel, for ever. Only a second thread can give up on that."""
+        """Waits in a second thread, so that it can give up: a GPU waits for a lost peer inside a kernel for ever."""
         done: Future[None] = Future()
 
         def wait() -> None:
@@ -75,7 +77,7 @@ class TorchLink:
 class XlaLink:
     """A replica of a torch-xla launch. `pin_layout=False` keeps all-gather from being done as an all-reduce."""
 
-    _launching = threading.Lock()  # the CPU runtime aborts when threads launch their graphs at once
+    _launching = threading.Lock()  # XLA's CPU runtime aborts if several threads launch their graphs at once.
 
     def __init__(self) -> None:
         self._xla = import_xla()
@@ -85,7 +87,7 @@ class XlaLink:
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         total: Tensor = self._xm.all_reduce("sum", tensor, pin_layout=False)
-        self.finish()  # within one graph, the compiler would turn a second sum of it into a multiplication
+        self.finish()  # Within one graph, XLA would turn a second all-reduce of the result into a multiplication.
         return total
 
     def all_gather(self, part: Tensor) -> Tensor:
@@ -95,7 +97,7 @@ class XlaLink:
         return self._xm.reduce_scatter("sum", tensor, 1.0, 0, self.size, pin_layout=False)
 
     def broadcast(self, tensor: Tensor, root: int) -> Tensor:
-        """XLA has no broadcast: as in torch-xla's own, it is a sum to which the others give zeros."""
+        """XLA has no broadcast. As in torch-xla, this is an all-reduce to which the other ranks contribute zeros."""
         return self.all_reduce(tensor * torch.tensor([float(self.rank == root)]).to(self.device))
 
     def finish(self) -> None:

@@ -1,13 +1,19 @@
+"""The check `compile`. A compiler can be right for one call and wrong for the next, so the model is called in several
+*ways*, such as with gradients or under autocast. In each way it is compiled once, and then called repeatedly with other
+values, Python numbers and shapes.
+"""
+
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
 from runner.core.contract import Context, Values, check
-from runner.worker.checks.compile.calls import Change, is_random, variations
+from runner.worker.checks.compile.call_log import CallLog, CallResult, NotTried
+from runner.worker.checks.compile.calls import Variation, is_random
 from runner.worker.checks.compile.dropout import judge_dropout, without_dropout
-from runner.worker.checks.compile.ledger import Ledger, NotTried, Verdict
-from runner.worker.checks.compile.series import Series
-from runner.worker.checks.compile.settings import Settings
+from runner.worker.checks.compile.sequence import CallSequence
+from runner.worker.checks.compile.settings import CompileSettings
+from runner.worker.checks.compile.variations import VariationPlan, plan_variations
 from runner.worker.models import Model
 from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.verify.float64 import PassOptions
@@ -26,76 +32,91 @@ def compile_(
     vary: list[str],
     options: dict[str, object] | None,
 ) -> Values:
-    """However it is called, a compiled model must give what the eager one does: both must match float64 on the CPU."""
-    backend, precision = ctx.backend, PRECISIONS[dtype]
-    settings = Settings.read(options or {}, backend)
+    """Checks that the eager model and the compiled one, in each way of calling it, match float64 on the CPU."""
+    settings = CompileSettings.read(options or {}, ctx.backend)
     ctx.report(compiler=settings.compiler)
     if dtype == "tf32":
-        backend.require_tf32()
-    own = PassOptions(precision, gradients=any(parameter.requires_grad for parameter in model.held.parameters()))
-    floats = bool(run_pass(backend, model, own, 0).outputs)
-    own = replace(own, gradients=own.gradients and floats)
-    steady = without_dropout(model) if is_random(model) else model
-    repeats = steady is model or not is_random(steady)
-    if repeats:
-        eager, observer = run_model(ctx, steady, own, check_options := CheckOptions(ops="none"))
-        ctx.report(eager_error=verify_pass(ctx, steady, own, eager, observer, check_options)["error"])
+        ctx.backend.require_tf32()
+    trainable = any(parameter.requires_grad for parameter in model.held.parameters())
+    base = PassOptions(PRECISIONS[dtype], gradients=trainable)
+    returns_floats = bool(run_pass(ctx.backend, model, base, 0).outputs)
+    base = replace(base, gradients=trainable and returns_floats)
+
+    deterministic = _deterministic_version(model)
+    if deterministic is not None:
+        _verify_eager(ctx, deterministic, base)
 
     order = [way for way in WAYS if way in (ways or WAYS)]
-    if not own.gradients:
+    if not base.gradients:  # A pass rests on the first way, so an inference model starts with `no_grad`.
         order.sort(key=lambda way: way != "no_grad")
-    ledger = Ledger(ctx, order, required=ways is not None)
-    changes = cache(partial(variations, steady))
+    log = CallLog(ctx, order, required=ways is not None)
+    plan_for = cache(plan_variations)
     for way in order:
         if way == "dropout":
-            ledger.attempt(way, way, partial(judge_dropout, ctx, model, settings, not ledger.tried))
+            log.attempt(way, way, partial(judge_dropout, ctx, model, settings, first=not log.passed))
             continue
-        how, passes = _way(ctx, way, own)
-        if not repeats:
-            ledger.skip(way, "the model's outputs are random, even in eval mode")
-        elif passes.gradients and not (floats and (own.gradients or _first_is_float(model))):
-            ledger.skip(way, "the model has no gradient")
-        elif passes.autocast and precision.dtype.itemsize < 4 and not ways:
-            ledger.skip(way, f"autocast is for weights in fp32, and this case casts them to {dtype}")
+        description, way_options = _options_for(ctx, way, base)
+        if deterministic is None:
+            log.skip(way, "the model's outputs are random, even in eval mode")
+        elif way_options.gradients and not (returns_floats and (trainable or _first_input_is_float(model))):
+            log.skip(way, "the model has no gradient")
+        elif way_options.autocast and base.precision.dtype.itemsize < 4 and not ways:
+            log.skip(way, f"autocast is for weights in fp32, and this case casts them to {dtype}")
         else:
-            with Series(ctx, steady, passes, settings, how, first=not ledger.tried) as series:
-                _call_in_turn(ledger, way, series, passes, vary, changes)
-    ledger.require_proof()
+            with CallSequence(ctx, deterministic, way_options, settings, description, first=not log.passed) as calls:
+                _make_calls(log, way, calls, vary, partial(plan_for, deterministic))
+    log.require_conclusive()
     return {}
 
 
-def _first_is_float(model: Model) -> bool:
+def _deterministic_version(model: Model) -> Model | None:
+    """Returns the model, with dropout off if its outputs are random. Returns None if they are random even then."""
+    if not is_random(model):
+        return model
+    model = without_dropout(model)
+    return None if is_random(model) else model
+
+
+def _verify_eager(ctx: Context, model: Model, options: PassOptions) -> None:
+    check_options = CheckOptions(ops="none")
+    eager, observer = run_model(ctx, model, options, check_options)
+    values = verify_pass(ctx, model, options, eager, observer, check_options)
+    ctx.report(eager_error=values["error"])
+
+
+def _first_input_is_float(model: Model) -> bool:
     return any(tensor.is_floating_point() for tensor in model.inputs().tensors()[:1])
 
 
-def _way(ctx: Context, way: str, own: PassOptions) -> tuple[str, PassOptions]:
-    """Its words in a message, and its pass. A model with no parameter to train has the gradient of its input taken."""
+def _options_for(ctx: Context, way: str, base: PassOptions) -> tuple[str, PassOptions]:
+    """Returns how messages describe a way of calling, and the options of its passes."""
     gradients = not way.endswith("no_grad")
-    passes = replace(own, gradients=gradients, input_gradient=gradients and not own.gradients)
+    # If the model has no parameter to train, the gradient of its first input is checked.
+    options = replace(base, gradients=gradients, input_gradient=gradients and not base.gradients)
     if not way.startswith("autocast"):
-        return "with gradients" if gradients else "under no_grad", passes
+        return "with gradients" if gradients else "under no_grad", options
     half = way.removeprefix("autocast_") if gradients else ctx.backend.half()
-    how = f"under {half} autocast" + (", with gradients" if gradients else " and no_grad")
-    return how, replace(passes, precision=PRECISIONS[half], autocast=True)
+    description = f"under {half} autocast, with gradients" if gradients else f"under {half} autocast and no_grad"
+    return description, replace(options, precision=PRECISIONS[half], autocast=True)
 
 
-def _call_in_turn(
-    ledger: Ledger,
-    way: str,
-    series: Series,
-    passes: PassOptions,
-    vary: list[str],
-    changes: Callable[[str], list[Change] | str],
+def _make_calls(
+    log: CallLog, way: str, calls: CallSequence, vary: list[str], plan_for: Callable[[str], VariationPlan]
 ) -> None:
-    def judge(kind: str, turn: int) -> Verdict:
-        if isinstance(found := changes(kind), str):
-            raise NotTried(found)
-        return series.judge(replace(found[turn], step=passes.gradients and kind == "values"))
+    """Makes the suite's own call, and then two more for each kind of variation that `vary` names."""
 
-    if not ledger.attempt(way, way, partial(series.judge, Change())):
+    def judge_variation(kind: str, index: int) -> CallResult:
+        plan = plan_for(kind)
+        if not plan.variations:
+            raise NotTried(plan.why_none)
+        update_weights = calls.options.gradients and kind == "values"
+        return calls.judge(replace(plan.variations[index], update_weights=update_weights))
+
+    if not log.attempt(way, way, partial(calls.judge, Variation())):
         return
-    # Other numbers and shapes cost a compilation each, so autocast goes without.
-    for kind in ("values",) if passes.autocast else ("values", "numbers", "shapes"):
-        for turn in (0, 1) if kind in vary else ():
-            if not ledger.attempt(way, f"{way}, other {kind}", partial(judge, kind, turn)):
+    # Other numbers and other shapes cost a compilation each, so they are not tried under autocast.
+    kinds = ["values"] if calls.options.autocast else ["values", "numbers", "shapes"]
+    for kind in [kind for kind in kinds if kind in vary]:
+        for index in (0, 1):
+            if not log.attempt(way, f"{way}, other {kind}", partial(judge_variation, kind, index)):
                 break

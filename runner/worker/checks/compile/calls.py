@@ -1,15 +1,14 @@
-"""The calls that one compiled model gets: the suite's own, then others with new values, numbers and shapes."""
+"""Describes one call in a sequence of calls to a model, in a form that `verify` can run and judge."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import count
-from typing import Any
+from itertools import count, pairwise
 
 import torch
 from torch import Tensor, nn
 
 from runner.core.contract import CannotCheck
 from runner.core.trusted import trusted
+from runner.worker.checks.compile.call_log import NotTried
 from runner.worker.models.inputs import Arguments
 from runner.worker.models.lending import LARGE
 from runner.worker.models.model import Model
@@ -20,206 +19,163 @@ from runner.worker.verify.compare import compare, differing
 from runner.worker.verify.float64 import Pass, PassOptions, in_float64
 from runner.worker.verify.whole_pass import SEEDS_TO_TRY
 
-STEP = 0.9  # what the stand-in for an optimizer multiplies each weight by
-MAX_VARIED = 6  # numbers, and sizes
-CHANGED = "changed elements of input "
-ON_HOST = PassOptions(PRECISIONS["fp32"], gradients=True)
-Choice = tuple[list[Any], tuple[float, float]]  # numbers or axes, by their places, and their values in two calls
+WEIGHT_FACTOR = 0.9  # To imitate an optimizer's step between two calls, each weight is multiplied by this.
+CHANGED_INPUT = "changed elements of input "  # This and an input's index name the mask of what a call wrote to.
+FP32_WITH_GRADIENTS = PassOptions(PRECISIONS["fp32"], gradients=True)
+TensorAxis = tuple[int, int]  # the index of an input tensor, and one of its axes
 
 
 @dataclass(frozen=True)
-class Change:
-    """How a call's inputs differ from the suite's."""
+class Variation:
+    """How a call differs from the suite's own call."""
 
-    kind: str = ""  # `values`, `numbers` or `shapes`
-    draw: int = 0
-    numbers: dict[int, float] = field(default_factory=dict)  # by their place among the Python numbers
-    sizes: dict[tuple[int, int], int] = field(default_factory=dict)  # by tensor and axis
-    step: bool = False  # whether the weights are updated before it
+    kind: str = ""  # `values`, `numbers` or `shapes`; empty for the suite's own call
+    draw: int = 0  # which draw of random input values it gets
+    numbers: dict[int, float] = field(default_factory=dict)  # new Python numbers, by their index in `python_numbers`
+    sizes: dict[TensorAxis, int] = field(default_factory=dict)
+    update_weights: bool = False  # whether the weights change before the call
 
 
 @dataclass(frozen=True, eq=False)
-class Call(Model):
-    """A model at one of its calls. Running it first makes the `earlier` ones, so any state is as they left it."""
+class ModelAtCall(Model):
+    """A model with the inputs of one call. Running it repeats the `earlier` calls first, to bring about their state."""
 
-    change: Change = field(default_factory=Change)
-    earlier: tuple[Change, ...] = ()
-    mutated: frozenset[int] = frozenset()  # the input tensors that the model overwrites
-    drawn_in: torch.dtype = field(default_factory=torch.get_default_dtype)
+    variation: Variation = field(default_factory=Variation)
+    earlier: tuple[Variation, ...] = ()
+    overwritten_inputs: frozenset[int] = frozenset()  # the indices of the input tensors that the model writes to
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)  # in which inputs are drawn
 
-    check_finite_differences = False  # that has been done for the eager model already
-
-    @classmethod
-    def of(cls, model: Model, change: Change, earlier: tuple[Change, ...] = ()) -> "Call":
-        return cls.like(model, change=change, earlier=earlier)
+    check_finite_differences = False  # They have been checked for the eager model already.
 
     @trusted()
     def inputs(self, draw: int = 0) -> Arguments:
-        change = self.change
-        given = super().inputs(draw + change.draw)
-        if change.sizes:
-            spares, tensors = super().inputs(draw + change.draw + 100).tensors(), count()
-            given = given.map(lambda tensor: _resized(tensor, spares[place := next(tensors)], place, change.sizes))
-        places = count()
+        variation = self.variation
+        inputs = super().inputs(draw + variation.draw)
+        if variation.sizes:
+            fillers = super().inputs(draw + variation.draw + 100).tensors()
+            numbered = enumerate(fillers)
+            inputs = inputs.map(lambda tensor: _resized(tensor, *next(numbered), variation.sizes))
+        indices = count()
 
-        def changed(number: Any) -> Any:
-            return change.numbers.get(next(places), number) if _is_number(number) else number
+        def varied(number: float) -> float:
+            return variation.numbers.get(next(indices), number) if _is_number(number) else number
 
-        return Arguments(*compat.tree_map_only((int, float), changed, tuple(given)))
+        return Arguments(*compat.tree_map_only((int, float), varied, tuple(inputs)))
 
     def results(self, module: nn.Module, inputs: Arguments) -> dict[str, Tensor]:
-        """The inputs count as results: those that the model overwrites by value, the others as being left alone."""
+        """Returns the outputs, the inputs that the model overwrites, and for each other input a mask of any changes."""
         tensors = inputs.tensors()
-        for change, following in zip(self.earlier, (*self.earlier[1:], self.change), strict=False):
-            with compat.plain_torch(), preserved_flags():
-                torch.set_default_dtype(self.drawn_in)  # the reference's float64 would draw other values
-                given = replace(self, change=change).inputs()
-            _placed_like(given, tensors).call(module)
-            advance(module, following)
-        dense = {place: tensor for place, tensor in enumerate(tensors) if tensor.layout is torch.strided}
+        self._repeat_earlier_calls(module, tensors)
+        dense = {index: tensor for index, tensor in enumerate(tensors) if tensor.layout is torch.strided}
         with trusted():
-            before = {place: tensor.detach().clone() for place, tensor in dense.items()}
-        found = super().results(module, inputs)
-        for place, tensor in dense.items():
-            if place in self.mutated:
-                found[f"input {place} after the call"] = tensor
+            before = {index: tensor.detach().clone() for index, tensor in dense.items()}
+        results = super().results(module, inputs)
+        for index, tensor in dense.items():
+            if index in self.overwritten_inputs:
+                results[f"input {index} after the call"] = tensor
             else:
                 with trusted():
-                    found[f"{CHANGED}{place}"] = differing(tensor.detach(), before[place])
-        return found
+                    results[f"{CHANGED_INPUT}{index}"] = differing(tensor.detach(), before[index])
+        return results
 
     def describe(self) -> str:
-        first, given = replace(self, change=Change()).inputs(), self.inputs()
-        if self.change.numbers:
-            old, new = _numbers(first), _numbers(given)
-            how = ", ".join(f"{new[place]:g} for {old[place]:g}" for place in self.change.numbers)
-            return f"call {len(self.earlier) + 1}, with other Python numbers ({how})"
-        if self.change.sizes:
-            how = ", ".join(str(list(tensor.shape)) for tensor in given.tensors())
-            return f"call {len(self.earlier) + 1}, with other shapes ({how})"
-        return f"call {len(self.earlier) + 1}, with new values" if self.change.kind else "the first call"
+        original, varied = replace(self, variation=Variation()).inputs(), self.inputs()
+        call = f"call {len(self.earlier) + 1}"
+        if self.variation.numbers:
+            old, new = python_numbers(original), python_numbers(varied)
+            changes = ", ".join(f"{new[index]:g} for {old[index]:g}" for index in self.variation.numbers)
+            return f"{call}, with other Python numbers ({changes})"
+        if self.variation.sizes:
+            shapes = ", ".join(str(list(tensor.shape)) for tensor in varied.tensors())
+            return f"{call}, with other shapes ({shapes})"
+        return f"{call}, with new values" if self.variation.kind else "the first call"
+
+    def _repeat_earlier_calls(self, module: nn.Module, placed: list[Tensor]) -> None:
+        for variation, following in pairwise((*self.earlier, self.variation)):
+            with compat.plain_torch(), preserved_flags():
+                torch.set_default_dtype(self.default_dtype)  # The reference's default, float64, draws other values.
+                inputs = replace(self, variation=variation).inputs()
+            _placed_like(inputs, placed).call(module)
+            between_calls(module, following.update_weights)
 
 
 @trusted()
-def advance(module: nn.Module, change: Change) -> None:
-    """What a job does between two calls: it lets go of the last graph, and may update the weights."""
-    for part in module.modules():
-        for name, value in (*part.named_buffers(recurse=False), *vars(part).items()):
+def between_calls(module: nn.Module, update_weights: bool = False) -> None:
+    """Does what a job does between two calls: it drops the last autograd graph, and may update the weights."""
+    for submodule in module.modules():
+        for name, value in (*submodule.named_buffers(recurse=False), *vars(submodule).items()):
             if isinstance(value, Tensor) and value.grad_fn is not None:
-                setattr(part, name, value.detach())
+                setattr(submodule, name, value.detach())
     with torch.no_grad():
         for parameter in module.parameters():
-            # Large weights are shared with the model that is held, and with its reference.
-            if change.step and parameter.requires_grad and parameter.numel() < LARGE:
-                parameter.mul_(STEP)
-    torch.clear_autocast_cache()  # it holds the old weights, where several calls share one autocast block
+            # A large weight must not change, since the original model and its reference share its memory.
+            if update_weights and parameter.requires_grad and parameter.numel() < LARGE:
+                parameter.mul_(WEIGHT_FACTOR)
+    torch.clear_autocast_cache()  # Where several calls share one autocast block, the cache holds the old weights.
 
 
-def rehearsed(call: Call) -> Call | str:
-    """The call, knowing which inputs it overwrites, or why the model does not take it.
+def rehearse(model: Model, variation: Variation, earlier: tuple[Variation, ...] = ()) -> ModelAtCall:
+    """Tries a call in float64, and returns it with its `overwritten_inputs`. Raises `NotTried` if it is unusable.
 
-    This runs on the CPU, since an index out of range would leave a GPU unusable.
+    The rehearsal is on the CPU, since an index out of range would leave a GPU unusable.
     """
+    call = ModelAtCall.like(model, variation=variation, earlier=earlier)
     try:
-        result = in_float64(call, ON_HOST)
-    except Exception as refusal:
-        own = refusal.__context__ if isinstance(refusal, CannotCheck) else None  # what the reference has reworded
-        return f"the model raises {summary(own or refusal)}"
-    if any(output.isnan().any() for output in result.outputs.values()):
-        return "the model gives NaN, even in float64"
+        result = in_float64(call, FP32_WITH_GRADIENTS)
+    except Exception as error:
+        # The reference rewords some of the model's errors as `CannotCheck`.
+        original = error.__context__ if isinstance(error, CannotCheck) else None
+        raise NotTried(f"the model raises {error_summary(original or error)}") from None
+    if _has_nan(result):
+        raise NotTried("the model gives NaN, even in float64")
     if is_random(call, result):
-        return "the model's outputs are random"
-    masks = {name: mask for name, mask in (result.discrete or {}).items() if name.startswith(CHANGED)}
-    return replace(call, mutated=frozenset(int(name[len(CHANGED) :]) for name, mask in masks.items() if mask.any()))
+        raise NotTried("the model's outputs are random")
+    changed = [name for name, mask in (result.discrete or {}).items() if name.startswith(CHANGED_INPUT) and mask.any()]
+    return replace(call, overwritten_inputs=frozenset(int(name.removeprefix(CHANGED_INPUT)) for name in changed))
 
 
 def is_random(model: Model, first: Pass | None = None) -> bool:
-    """Whether its float outputs depend on torch's random numbers."""
-    first = first or in_float64(model, ON_HOST)
-    if (
-        not first.drew_random_numbers
-        or not first.outputs
-        or any(output.isnan().any() for output in first.outputs.values())
-    ):
+    """Returns whether the float outputs depend on torch's seed. `first` is a float64 pass, if one was made already."""
+    first = first or in_float64(model, FP32_WITH_GRADIENTS)
+    if not first.drew_random_numbers or not first.outputs or _has_nan(first):
         return False
-    others = (in_float64(model, ON_HOST, seed=seed) for seed in range(SEEDS_TO_TRY))
+    others = (in_float64(model, FP32_WITH_GRADIENTS, seed=seed) for seed in range(SEEDS_TO_TRY))
     return any(not compare(other.outputs, first.outputs, 1e-7).ok for other in others)
 
 
-def summary(error: BaseException) -> str:
+def error_summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".strip().partition("\n")[0][:160]
 
 
-def variations(model: Model, kind: str) -> list[Change] | str:
-    """Two further calls of this kind, or why there are none.
-
-    At the first, dynamo makes a number or a size symbolic. The second then reuses that graph.
-    """
-    if kind == "values":
-        return [Change(kind, 1), Change(kind, 2)]
-    inputs = model.inputs()
-    choices: list[Choice] = list(_other_numbers(inputs) if kind == "numbers" else _other_sizes(inputs))
-    if not choices:
-        return f"the model's inputs have no {'Python number' if kind == 'numbers' else 'axis'}"
-    draws = (3, 4) if kind == "numbers" else (5, 6)
-    taken: list[dict[Any, Any]] = [{}, {}]
-    why = ""
-
-    def change(draw: int, values: dict[Any, Any]) -> Change:
-        return Change(kind, draw, numbers=values) if kind == "numbers" else Change(kind, draw, sizes=values)
-
-    for places, pair in choices:
-        if not taken[0].keys().isdisjoint(places):
-            continue
-        wider = [values | dict.fromkeys(places, value) for values, value in zip(taken, pair, strict=True)]
-        answers = (rehearsed(Call.of(model, proposed)) for proposed in map(change, draws, wider))
-        if refusal := next((answer for answer in answers if isinstance(answer, str)), None):
-            why = why or refusal
-        else:
-            taken = wider
-    return list(map(change, draws, taken)) if taken[0] else f"with other {kind}, {why}"
+def python_numbers(inputs: Arguments) -> list[float]:
+    """Returns the ints and floats among a model's arguments, without the bools."""
+    return list(filter(_is_number, compat.tree_leaves(tuple(inputs))))
 
 
-def _other_numbers(inputs: Arguments) -> Iterator[Choice]:
-    """Floats shrink, so that a share stays one."""
-    for place, n in enumerate(_numbers(inputs)[:MAX_VARIED]):
-        if isinstance(n, float):
-            yield [place], (0.75 * n, 0.25 * n) if n else (0.25, 0.5)
-        else:
-            yield from (([place], pair) for pair in ((n + 1, n + 2), (n - 1, n - 2), (n + 1, n - 1), (2 * n, 3 * n)))
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float)
 
 
-def _other_sizes(inputs: Arguments) -> Iterator[Choice]:
-    """Axes of one size change together: first those at the same place in their tensors, then all of them."""
-    dense = ((place, tensor) for place, tensor in enumerate(inputs.tensors()) if tensor.layout is torch.strided)
-    axes = {(place, axis): n for place, tensor in dense for axis, n in enumerate(tensor.shape) if n}
-    for axis, n in sorted({(axis, n) for (_, axis), n in axes.items()})[:MAX_VARIED]:
-        alike = [place for place, size in axes.items() if size == n]
-        aligned = [place for place in alike if place[1] == axis]
-        for places in (aligned, alike) if aligned != alike else (alike,):
-            for pair in ((n + 1, n + 3), (n - 1, n - 3), (n // 2, 3 * n // 4)):
-                if min(pair) > 1:  # dynamo compiles the sizes 0 and 1 on their own
-                    yield places, pair
+def _has_nan(result: Pass) -> bool:
+    return any(output.isnan().any() for output in result.outputs.values())
 
 
-def _resized(tensor: Tensor, spare: Tensor, place: int, sizes: dict[tuple[int, int], int]) -> Tensor:
-    """Cut short, or continued with the values of `spare`: repeating its own would make exact ties."""
+def _resized(tensor: Tensor, index: int, filler: Tensor, sizes: dict[TensorAxis, int]) -> Tensor:
+    """Cuts input `index` short, or extends it with values of `filler`. Repeating its own would make exact ties."""
     for axis, old in enumerate(tensor.shape):
-        if new := sizes.get((place, axis)):
+        if new := sizes.get((index, axis)):
             kept = torch.arange(new) % (2 * old)
-            tensor = torch.cat([tensor, spare], axis).index_select(axis, kept)
-            spare = spare.index_select(axis, kept % old)
+            tensor = torch.cat([tensor, filler], axis).index_select(axis, kept)
+            filler = filler.index_select(axis, kept % old)
     return tensor
 
 
 def _placed_like(inputs: Arguments, others: list[Tensor]) -> Arguments:
-    remaining = iter(others)
-    return inputs.map(lambda tensor: tensor.to((other := next(remaining)).dtype).to(other.device))
+    """Gives each input tensor the dtype and the device of its counterpart in `others`."""
+    counterparts = iter(others)
 
+    def placed(tensor: Tensor) -> Tensor:
+        other = next(counterparts)
+        return tensor.to(other.dtype).to(other.device)
 
-def _numbers(inputs: Arguments) -> list[Any]:
-    return list(filter(_is_number, compat.tree_leaves(tuple(inputs))))
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float)
+    return inputs.map(placed)

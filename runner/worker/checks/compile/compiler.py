@@ -1,4 +1,4 @@
-"""One compiled copy of a model, and a `torch.compile` backend that counts what the real one does."""
+"""Compiles a copy of a model, through a `torch.compile` backend that counts what the real backend does."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,9 +12,9 @@ from torch.fx import GraphModule
 from runner.core.contract import Blaming, Context, Failure
 from runner.core.reasons.trouble import Trouble
 from runner.worker.backends import Backend
+from runner.worker.checks.compile.call_log import NotTried
 from runner.worker.checks.compile.graph_decisions import recording_decisions
-from runner.worker.checks.compile.ledger import NotTried
-from runner.worker.checks.compile.settings import Settings
+from runner.worker.checks.compile.settings import CompileSettings
 from runner.worker.models.model import Model
 from runner.worker.pytorch import compat
 from runner.worker.verify.float64 import Decisions, Pass, PassOptions
@@ -22,7 +22,7 @@ from runner.worker.verify.model import on_device, run_pass
 
 
 class Miscompiled(Failure):
-    """The compiler is at fault, and not the machine."""
+    """The compiled model is wrong where the eager one is right, so the compiler is at fault and not the machine."""
 
     def __init__(self, what: str) -> None:
         super().__init__(f"the compiled model is wrong, but eager is right\n{what}", trouble=Trouble.SETUP)
@@ -35,15 +35,18 @@ class CompilerError(Blaming, RuntimeError):
         super().__init__(f"the compiled model raises, but eager does not\n{what}", trouble=Trouble.SETUP)
 
 
-class Compiler:
-    """With `decisions`, the compiled graphs also hand over what their ReLUs and pools were given."""
+class CountingCompiler:
+    """A `torch.compile` backend that wraps the real one, and counts the compiled graphs that really run.
 
-    def __init__(self, settings: Settings, decisions: Decisions | None = None) -> None:
-        self.__name__ = settings.compiler  # for dynamo's error messages
+    If it is given `decisions`, each graph also records the inputs of its ReLUs, pools and the like there.
+    """
+
+    def __init__(self, settings: CompileSettings, decisions: Decisions | None = None) -> None:
+        self.__name__ = settings.compiler  # Dynamo's error messages use it.
         self.decisions = decisions
-        self.graphs = 0  # that were compiled, and then ran
-        self.operations = 0
-        self.ran = False  # whether one of them ran in the last call
+        self.graphs = 0
+        self.operations = 0  # in those graphs
+        self.ran_in_last_call = False
         self._compile = compat.compile_backend(settings.compiler, settings.changes["inductor"])
 
     def __call__(self, graph: GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
@@ -52,75 +55,85 @@ class Compiler:
             compiled = self._compile(graph, inputs)
         else:
             compiled = recording_decisions(graph, lambda changed: self._compile(changed, inputs), self.decisions)
-        useful = bool(operations)
+        counted = False
 
         def run(*arguments: Any) -> Any:
-            nonlocal operations
-            self.graphs, self.operations, operations = self.graphs + bool(operations), self.operations + operations, 0
-            self.ran |= useful
+            nonlocal counted
+            if operations:
+                self.ran_in_last_call = True
+                if not counted:
+                    counted = True
+                    self.graphs += 1
+                    self.operations += operations
             return compiled(*arguments)
 
         return run
 
     def reset(self) -> None:
-        """Dynamo calls this as it forgets its graphs. Inductor then frees its CUDA graphs."""
+        """Dynamo calls this when it drops its graphs. Inductor then frees its CUDA graphs."""
         if reset := getattr(self._compile, "reset", None):
             reset()
 
 
 @dataclass(frozen=True)
-class Live:
-    """A copy of a model on the target that is called again and again, as in a job."""
+class PlacedModel:
+    """A copy of a model that stays on the target and is called repeatedly, as in a job."""
 
     backend: Backend
     options: PassOptions
     module: nn.Module
-    function: Callable[..., Any]
+    function: Callable[..., Any]  # the module itself, or its compiled form
 
     @classmethod
-    def eager(cls, backend: Backend, model: Model, options: PassOptions) -> "Live":
+    def eager(cls, backend: Backend, model: Model, options: PassOptions) -> "PlacedModel":
         with on_device(backend, model, options) as (module, _):
             return cls(backend, options, module, module)
 
     def run(self, model: Model, scale: float = 1.0) -> Pass:
-        """With the inputs of `model`. A loss `scale` of 0 leaves out the backward pass."""
+        """Runs one pass on the inputs of `model`. With a loss `scale` of 0 there is no backward pass."""
         self.module.zero_grad()
         return run_pass(self.backend, model, self.options, scale, wrap=lambda _: self.function, placed=self.module)
 
 
 @contextmanager
 def compiled(
-    backend: Backend, model: Model, options: PassOptions, settings: Settings, compiler: Compiler
-) -> Iterator[Live]:
-    module = Live.eager(backend, model, options).module
+    backend: Backend, model: Model, options: PassOptions, settings: CompileSettings, compiler: CountingCompiler
+) -> Iterator[PlacedModel]:
+    """Yields a newly compiled copy of the model. The compiler's settings hold for the length of the block."""
+    module = PlacedModel.eager(backend, model, options).module
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        compiler.ran = False
-        torch.compiler.cudagraph_mark_step_begin()  # the last call's outputs have been read
+        compiler.ran_in_last_call = False
+        torch.compiler.cudagraph_mark_step_begin()  # The last call's outputs have been read, and may be overwritten.
         return function(*args, **kwargs)
 
     with compat.fresh_compiler(), settings.applied():
-        # Dynamo leaves torch's own modules alone, unless it meets them inside a function.
+        # Dynamo does not compile torch's own modules, unless it meets them inside a function.
         function = torch.compile(
             lambda *args, **kwargs: module(*args, **kwargs),
             backend=compiler,
             dynamic=settings.dynamic,
             fullgraph=settings.fullgraph,
         )
-        yield Live(backend, options, module, call)
+        yield PlacedModel(backend, options, module, call)
 
 
-def outcome(ctx: Context, model: Model, compiler: Compiler, run: Callable[[], Pass], first: bool, seen: str) -> Pass:
-    """Of a compiled call that eager has taken. The `first` of a case gives its values."""
+def run_compiled(
+    ctx: Context, model: Model, compiler: CountingCompiler, run: Callable[[], Pass], first: bool, where: str
+) -> Pass:
+    """Makes a call that has worked in eager mode, and requires that compiled code ran in it.
+
+    The `first` call of a case reports the case's values. `where` describes the call in messages.
+    """
     try:
         result = run()
     except Exception as error:
         if first:
             raise
-        raise CompilerError(f"{seen}\n{type(error).__name__}: {error}") from error
+        raise CompilerError(f"{where}\n{type(error).__name__}: {error}") from error
     if first:
         ctx.report(graphs=compiler.graphs, operations=compiler.operations, gradients=len(result.gradients))
-    if not compiler.ran:
+    if not compiler.ran_in_last_call:
         why = f"nothing was compiled: torch.compile ran all of model {model.name!r} eagerly"
         raise Failure(why) if first else NotTried(why)
     return result

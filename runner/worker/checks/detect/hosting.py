@@ -1,4 +1,4 @@
-"""What a hosting platform promises about the hardware."""
+"""Compares the hardware with what a hosting platform says that it has provided."""
 
 import os
 import sys
@@ -6,8 +6,8 @@ import sys
 from runner.accelerators.hardware import Hardware, parse_hardware
 
 
-def broken_promise(platforms: list[str], found: Hardware) -> str | None:
-    """Why this hardware is not what the platform says that it gave, if it is not."""
+def hosting_mismatch(platforms: list[str], found: Hardware) -> str | None:
+    """Returns how the hardware differs from what the platform promises, or None if it does not."""
     if "zerogpu" in platforms:
         if "spaces" in sys.modules:
             return "on ZeroGPU the `spaces` package answers for torch with canned values, so nothing is verified"
@@ -18,5 +18,5 @@ def broken_promise(platforms: list[str], found: Hardware) -> str | None:
     try:
         promised = parse_hardware(flavor)
     except ValueError:
-        return None  # it names no hardware, so it promises none
+        return None  # The flavor names no hardware, so it promises none.
     return None if promised.describes(found) else f"the flavor is {flavor} (ACCELERATOR), but the hardware is {found}"

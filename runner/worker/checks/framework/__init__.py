@@ -1,15 +1,23 @@
+"""The check `framework`. Each framework has a module here with a function `verify`, imported only if it is needed."""
+
 from importlib import import_module
 
 from runner.core.contract import Context, Failure, Skip, Values, check
 from runner.machine.packages import installed_version
-from runner.worker.checks.framework.distributions import DISTRIBUTIONS
+
+# For each name that a suite may give, this has the name of the distribution, and what to tell the user to install.
+DISTRIBUTIONS = {
+    "mlx": ("mlx", "mlx (on Linux: 'mlx[cpu]')"),
+    "max": ("max", "max"),
+    "snowflake": ("snowflake-ml-python", "snowflake-ml-python"),
+}
 
 
 @check("framework")
 def framework(ctx: Context, *, framework: str, required: bool, compute: bool) -> Values:
-    """A framework that is installed must work. One that is absent is skipped, unless it is required."""
+    """Checks that a framework other than torch works. If it is absent and not `required`, the case is skipped."""
     name, install = DISTRIBUTIONS[framework]
-    version = installed_version(name)  # not an import: any folder named `max` can be imported
+    version = installed_version(name)  # An import would prove nothing, since any folder named `max` can be imported.
     if version is None and required:
         raise Failure(f"{name} is required, but is not installed: pip install {install}")
     if version is None:

@@ -1,4 +1,4 @@
-"""Modular's MAX: its devices and, if asked, a compiled product on each."""
+"""Checks Modular's MAX: lists its devices and, with `compute`, compiles and runs a matrix product on each."""
 
 import os
 from typing import Any
@@ -25,7 +25,7 @@ def verify(ctx: Context, compute: bool) -> Values:
 
 
 def _require_product(ctx: Context, name: str, device: Any) -> None:
-    """Entries of -1, 0 and 1 make it exact even in TF32, which MAX uses on a GPU."""
+    """The operands hold only -1, 0 and 1, so the product is exact even in TF32, which MAX uses on a GPU."""
     import torch
 
     from runner.worker.verify.compare import compare
@@ -44,6 +44,6 @@ def _product(device: Any, left: Any, right: Any) -> Any:
 
     types = [TensorType(DType.float32, shape, DeviceRef.from_device(device)) for shape in SHAPES]
     model = InferenceSession(devices=[device]).load(Graph("product", lambda a, b: a @ b, types))
-    buffer = getattr(driver, "Buffer", None) or driver.Tensor  # its name up to MAX 25
+    buffer = getattr(driver, "Buffer", None) or driver.Tensor  # Up to MAX 25 it was called `Tensor`.
     (result,) = model.execute(*(buffer.from_dlpack(matrix).to(device) for matrix in (left, right)))
     return result.to(driver.CPU())

@@ -1,4 +1,4 @@
-"""Snowflake ML, from its metadata alone: it is never imported, so it cannot connect."""
+"""Checks Snowflake ML's files and requirements. The package is never imported, so it cannot connect to anything."""
 
 import csv
 from importlib.metadata import distribution
@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 
 from runner.core.contract import Context, Failure, Values
 from runner.machine.packages import installed_version
-from runner.worker.checks.framework.distributions import DISTRIBUTIONS
+from runner.worker.checks.framework import DISTRIBUTIONS
 
 
 def verify(ctx: Context, compute: bool) -> Values:
@@ -21,7 +21,8 @@ def verify(ctx: Context, compute: bool) -> Values:
     if absent := [need.name for need in needs if not installed_version(need.name)]:
         raise Failure(f"{name} is installed but broken: it needs {', '.join(absent)}")
     for need in needs:
-        if not need.specifier.contains(version := installed_version(need.name) or "", prereleases=True):
+        version = installed_version(need.name) or ""
+        if not need.specifier.contains(version, prereleases=True):
             ctx.warn(f"{name} asks for {need.name}{need.specifier}, but {version} is installed")
     return {"computed": False}
 

@@ -1,4 +1,8 @@
-"""Models do the arithmetic of positions in float32, as bf16 cannot count past 256. So rounding excuses none of it."""
+"""Keeps the limits of `generate` from excusing a fault in the positions of tokens.
+
+Models compute with positions in float32 whatever their dtype, since bf16 cannot count past 256. So neither the
+simulated rounding nor the decisions that the reference follows may allow for positions in half precision.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -9,32 +13,40 @@ from runner.accelerators.arithmetic import IEEE, Arithmetic
 from runner.worker.pytorch.compat import storage_key
 from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.pytorch.modes import Run, tensors_in
-from runner.worker.verify.float64 import DECISION_SLACK, ROUNDING, Decisions, Lazy, PassOptions, Rounding
+from runner.worker.verify.float64 import ROUNDING, Decisions, Lazy, PassOptions, Rounding
 
 
-class SparingTables(Rounding):
-    """Only what is computed from a weight has the low precision. Rounded rotary angles would explain any fault."""
+class RoundingExceptPositions(Rounding):
+    """Simulates half precision only for values that depend on a weight, and float32 for the others.
+
+    Rotary angles that were rounded to half precision would make an error large enough to explain any fault.
+    """
 
     def __init__(self, options: PassOptions, draw: int, arithmetic: Arithmetic = IEEE) -> None:
         super().__init__(options, draw, arithmetic)
-        wider = PRECISIONS["fp32"] if options.precision.dtype.itemsize < 4 else options.precision
-        self._tables = Rounding(replace(options, precision=wider), draw, arithmetic)
-        self._weighted: set[int] = set()  # storages
+        precision = PRECISIONS["fp32"] if options.precision.dtype.itemsize < 4 else options.precision
+        self._for_positions = Rounding(replace(options, precision=precision), draw, arithmetic)
+        self._from_weights: set[int] = set()  # the storages whose values depend on a weight
 
     def run(self, compute: Run, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        weighted = any(map(self._is_weighted, tensors_in(args)))
-        result = (super().run if weighted else self._tables.run)(compute, op, args, kwargs)
+        from_weights = any(map(self._depends_on_weight, tensors_in(args)))
+        run = super().run if from_weights else self._for_positions.run
+        result = run(compute, op, args, kwargs)
         for tensor in tensors_in(result):
-            if not isinstance(tensor, Lazy):  # a new storage may have the address of a freed one
-                (self._weighted.add if weighted else self._weighted.discard)(storage_key(tensor))
+            if isinstance(tensor, Lazy):
+                continue
+            if from_weights:
+                self._from_weights.add(storage_key(tensor))
+            else:  # A new storage may have the address of a freed one.
+                self._from_weights.discard(storage_key(tensor))
         return result
 
-    def _is_weighted(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, (Lazy, nn.Parameter)) or storage_key(tensor) in self._weighted
+    def _depends_on_weight(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, (Lazy, nn.Parameter)) or storage_key(tensor) in self._from_weights
 
 
-class _BarringIndices(Decisions):
-    """The reference follows the target's choice of experts, but not an index that it made from half precision."""
+class _DecisionsExceptPositions(Decisions):
+    """Records decisions such as the choice of experts, but not an integer that was made from a half-precision value."""
 
     def record(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         key = self._key(function, args, kwargs)
@@ -45,4 +57,4 @@ class _BarringIndices(Decisions):
 
 class DecodingOptions(PassOptions):
     def decisions(self, of_ops: bool = False) -> Decisions:
-        return _BarringIndices(DECISION_SLACK * self.precision.limit, gradients=False)
+        return _DecisionsExceptPositions(self.slack, gradients=False)

@@ -8,56 +8,67 @@ from runner.core.reasons.trouble import Trouble
 from runner.worker.backends import Backend, Graph
 from runner.worker.checks.graph_replay.capturable import as_if_traced, first_upload, require_capturable, source_line
 from runner.worker.checks.graph_replay.probes import print_preview
-from runner.worker.checks.graph_replay.workload import NOISE, Workload, against_eager, require_right
+from runner.worker.checks.graph_replay.workload import RANDOM_DRAW, CapturedWork, against_eager, require_matches_float64
 from runner.worker.models import Model
 from runner.worker.pytorch.dtypes import PRECISIONS
-from runner.worker.verify.compare import Comparison, compare, same_bits
+from runner.worker.verify.compare import Comparison, Measure, compare, same_bits
 from runner.worker.verify.float64 import PassOptions
 from runner.worker.verify.model import copied_to_host, on_device, run_observed, skip_if_trivial
 
-WARM_UPS = 2
+WARM_UPS = 2  # The work runs this many times before it is captured.
 
 
 @check("graph-replay")
 def graph_replay(ctx: Context, *, model: Model, replays: int, probes: list[str], preview: int, capture: str) -> Values:
-    """Capture once, then replay with fresh inputs, weights and seeds, comparing each replay with eager."""
-    backend, options, given = ctx.backend, PassOptions(PRECISIONS["fp32"]), ctx.tolerance()
+    """Captures a graph once, replays it with new inputs, weights and seeds, and compares each replay with eager."""
+    backend, options = ctx.backend, PassOptions(PRECISIONS["fp32"])
+    tolerance = ctx.tolerance()
     with backend.for_capture(), as_if_traced(), on_device(backend, model, options) as (module, inputs):
         require_capturable(model)
-        work = Workload(backend, model, module, inputs, step=capture == "step")
+        work = CapturedWork(backend, model, module, inputs, step=capture == "step")
         for _ in range(WARM_UPS):
             work()
             backend.synchronize()
         work.probes = probes
-        graph = _captured(backend, model, work)
+        graph = _capture(backend, model, work)
         ctx.report(mechanism=graph.mechanism)
-        worst = Comparison(())
+
+        worst: tuple[Measure, ...] = ()  # of the replays so far
         previous: dict[str, Tensor] = {}
         for draw in range(1, replays + 1):
             variant = work.variant(draw)
             work.load(variant, draw)
-            replayed = _copied(backend, graph.replay())
+            replayed = _snapshot(backend, graph.replay())
             work.load(variant, draw)
-            eager = _copied(backend, graph.eager())
-            comparison = against_eager(replayed, eager) if given is None else compare(replayed, eager, given)
-            worst = Comparison((worst.worst, comparison.worst) if previous else (comparison.worst,))
-            ctx.report(replays=draw, error=worst.error, limit=worst.limit)
+            eager = _snapshot(backend, graph.eager())
+            comparison = against_eager(replayed, eager) if tolerance is None else compare(replayed, eager, tolerance)
+            so_far = Comparison((*worst, comparison.worst))
+            worst = (so_far.worst,)
+            ctx.report(replays=draw, error=so_far.error, limit=so_far.limit)
             print_preview(f"replay {draw}", replayed, preview)
-            repeated = {name for name, tensor in previous.items() if same_bits(replayed[name], tensor)}
-            stale = any(mismatch.name in repeated for mismatch in comparison.mismatches)
-            comparison.require_match(f"replay {draw} differs from eager{' and is stale' * stale}\n")
-            if NOISE in repeated:
-                raise Failure(f"replay {draw} is stale: it ignores its new seed, and so does the eager run")
+            _require_fresh_match(draw, comparison, replayed, previous)
             previous = replayed
-        require_right(backend, variant, options, replayed)
+        require_matches_float64(backend, variant, options, replayed)
     if not model.builtin:
         options = replace(options, gradients=capture == "step")
         skip_if_trivial(backend, model, options, run_observed(backend, model, options))
     return {}
 
 
-def _captured(backend: Backend, model: Model, work: Workload) -> Graph:
-    # Looked for beforehand, as nothing may run after a failed capture. Older torch does not say that it was a copy.
+def _require_fresh_match(
+    draw: int, comparison: Comparison, replayed: dict[str, Tensor], previous: dict[str, Tensor]
+) -> None:
+    """Fails a replay that differs from eager, or that is stale: it returns what the `previous` replay did."""
+    repeated = {name for name, tensor in previous.items() if same_bits(replayed[name], tensor)}
+    stale = " and is stale" if any(mismatch.name in repeated for mismatch in comparison.mismatches) else ""
+    comparison.require_match(f"replay {draw} differs from eager{stale}\n")
+    if RANDOM_DRAW in repeated:
+        raise Failure(f"replay {draw} is stale: it ignores its new seed, and so does the eager run")
+
+
+def _capture(backend: Backend, model: Model, work: CapturedWork) -> Graph:
+    # A copy from the host is looked for first: nothing may run after a failed capture, and older versions of torch do
+    # not say that a copy was the cause.
     upload = None if backend.device.type == "cpu" or backend.compiles_each_shape else first_upload(work)
     try:
         return backend.capture(work)
@@ -65,10 +76,11 @@ def _captured(backend: Backend, model: Model, work: Workload) -> Graph:
         refused = f"model {model.name!r} cannot be captured"
         if upload is not None:
             raise Failure(f"{refused}: it copies from the host{upload}", trouble=Trouble.SETUP) from error
-        cause = error.__context__ or error  # CUDA raises again as it ends a broken capture
-        reason, where = str(cause).partition("\n")[0], source_line(traceback.extract_tb(cause.__traceback__))
+        cause = error.__context__ or error  # CUDA raises a second error as it ends a broken capture.
+        reason = str(cause).partition("\n")[0]
+        where = source_line(traceback.extract_tb(cause.__traceback__))
         raise Failure(f"{refused}: {reason}{where}", trouble=Trouble.SETUP) from cause
 
 
-def _copied(backend: Backend, results: dict[str, Tensor]) -> dict[str, Tensor]:
+def _snapshot(backend: Backend, results: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.clone() for name, tensor in copied_to_host(backend, results).items()}

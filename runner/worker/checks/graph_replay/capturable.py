@@ -1,6 +1,9 @@
-"""Finding the op that keeps a model from being captured: one that hands a computed value to Python.
+"""Finds the op that keeps a model from being captured in a graph.
 
-A graph would freeze that value. The search runs on the CPU, so every device gives the same answer.
+A graph replays kernels and no Python. If the model reads a computed value on the host, as `.item()` does, the graph
+would keep the value from the time of capture. So the model is run once while tracking which storages depend on an input
+or a weight, and a host read of any of them is a failure. This runs on the CPU, so that every device gets the same
+answer.
 """
 
 import traceback
@@ -21,17 +24,23 @@ from runner.worker.pytorch import compat
 from runner.worker.pytorch.compat import tree_leaves
 from runner.worker.pytorch.modes import Calls, Ops, tensors_in
 
-BYPASSING = {"tolist", "numpy", "__array__"}  # these reach no kernel
-READING = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "bincount", "unique_consecutive"}
-READING |= {"_unique", "_unique2", "unique_dim"}
+# These methods hand a tensor's values to Python without running any op.
+READING_METHODS = {"tolist", "numpy", "__array__"}
+# These ops make the host wait for a value, or for a shape that depends on values.
+READING_OPS = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "bincount", "unique_consecutive"}
+READING_OPS |= {"_unique", "_unique2", "unique_dim"}
+# The results of these ops do not depend on the values of their input.
 SHAPE_ONLY = {"empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full"}
-LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[3]))
+# These ops copy a tensor to their result's device. The number is the position of that argument.
+COPIED_ARGUMENT = {"copy_": 1, "_to_copy": 0, "index": 1, "index_put_": 1}
+LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[3]))  # torch's, and this package's
 
 
 @contextmanager
 def as_if_traced() -> Iterator[None]:
-    """Libraries such as transformers skip their shortcuts for particular data when torch says that it is tracing."""
-    original, torch.jit.is_tracing = torch.jit.is_tracing, lambda: True
+    """Makes torch say that it is tracing, so that libraries such as transformers skip their data-dependent code."""
+    original = torch.jit.is_tracing
+    torch.jit.is_tracing = lambda: True
     try:
         yield
     finally:
@@ -40,71 +49,82 @@ def as_if_traced() -> Iterator[None]:
 
 @trusted()
 def require_capturable(model: Model) -> None:
+    """Fails if the model reads a value on the host that depends on an input or a weight."""
     module, inputs = model.copy(), model.inputs()
-    variable: dict[int, Tensor] = {}  # by storage: what depends on an input or a weight
-    called = ["the model"]
+    dependent: dict[int, Tensor] = {}  # by storage; holding the tensor keeps its address from being reused
+    last_called = "the model"  # the torch function that Python called last
 
-    def mark(tensors: Iterable[Any]) -> None:
-        variable.update({key: tensor for tensor in tensors if (key := _storage(tensor))})
+    def mark_dependent(values: Iterable[object]) -> None:
+        for value in values:
+            if isinstance(value, Tensor) and (key := _storage(value)):
+                dependent[key] = value
 
-    def refuse(what: str) -> Failure:
+    def any_dependent(values: Iterable[object]) -> bool:
+        return any(_storage(value) in dependent for value in values)
+
+    def failure(what: str) -> Failure:
         return Failure(
             f"model {model.name!r} cannot be captured: {what} makes the host wait for a computed value"
             f"{source_line(traceback.extract_stack())}",
             trouble=Trouble.SETUP,
         )
 
-    def call(function: Any, args: Any, kwargs: Any) -> Any:
-        called[0] = getattr(function, "__name__", "")
-        if called[0] in BYPASSING and _storage(args[0]) in variable:
-            raise refuse(f"`{called[0]}`")
+    def on_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal last_called
+        last_called = getattr(function, "__name__", "")
+        if last_called in READING_METHODS and any_dependent(args[:1]):
+            raise failure(f"`{last_called}`")
         return function(*args, **kwargs)
 
-    def run(op: Any, args: Any, kwargs: Any) -> Any:
+    def on_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__
-        if any(_storage(tensor) in variable for tensor in _read_by_host(name, args, kwargs)):
-            raise refuse(f"`{called[0]}` ({'mask indexing' if name.startswith('index') else f'aten.{name}'})")
+        if any_dependent(_read_by_host(name, args, kwargs)):
+            how = "mask indexing" if name.startswith("index") else f"aten.{name}"
+            raise failure(f"`{last_called}` ({how})")
         result = op(*args, **kwargs)
-        if name not in SHAPE_ONLY and any(_storage(leaf) in variable for leaf in tree_leaves((args, kwargs))):
-            mark(tree_leaves(result))
+        if name not in SHAPE_ONLY and any_dependent(tree_leaves((args, kwargs))):
+            mark_dependent(tree_leaves(result))
         return result
 
-    mark([*module.parameters(), *inputs.tensors()])
-    with torch.no_grad(), on_host(), Calls(call), Ops(run):
+    mark_dependent([*module.parameters(), *inputs.tensors()])
+    with torch.no_grad(), on_host(), Calls(on_call), Ops(on_op):
         model.outputs(module, inputs)
 
 
 def first_upload(work: Callable[[], object]) -> str | None:
-    """The line at which the work first copies from the host's pageable memory, as `torch.tensor` on a device does."""
-    lines: list[str] = []
+    """Returns the line at which `work` first copies from pageable host memory, as `torch.tensor` on a device does."""
+    line = None
 
-    def run(op: Any, args: Any, kwargs: Any) -> Any:
-        result, name = op(*args, **kwargs), op.overloadpacket.__name__
-        source = {"copy_": args[1:2], "_to_copy": args[:1], "index": args[1:2], "index_put_": args[1:2]}.get(name, ())
-        pageable = any(tensor.is_cpu and not tensor.is_pinned() for tensor in tensors_in(source))
-        if (pageable or name == "lift_fresh") and not result.is_cpu and not lines:
-            lines.append(source_line(traceback.extract_stack()))
+    def on_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal line
+        result = op(*args, **kwargs)
+        name = op.overloadpacket.__name__
+        sources = tensors_in(args[COPIED_ARGUMENT[name]]) if name in COPIED_ARGUMENT else []
+        pageable = any(tensor.is_cpu and not tensor.is_pinned() for tensor in sources)
+        if (pageable or name == "lift_fresh") and not result.is_cpu and line is None:
+            line = source_line(traceback.extract_stack())
         return result
 
-    with Ops(run):
+    with Ops(on_op):
         work()
-    return next(iter(lines), None)
+    return line
 
 
 def source_line(frames: list[traceback.FrameSummary]) -> str:
-    """The innermost line that is the model's own."""
-    own = [frame for frame in frames if not frame.filename.startswith((*LIBRARIES, "<")) and frame.line]
+    """Returns the innermost line of the model's own code, formatted to be appended to a message."""
+    own = [frame for frame in frames if not frame.filename.startswith((*LIBRARY_FOLDERS, "<")) and frame.line]
     return f"\nat {own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""
 
 
-def _read_by_host(name: str, args: Any, kwargs: Any) -> list[Any]:
-    if name in READING or (name == "repeat_interleave" and kwargs.get("output_size") is None):
+def _read_by_host(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[object]:
+    """Returns the arguments whose values the host must know to run this op."""
+    if name in READING_OPS or (name == "repeat_interleave" and kwargs.get("output_size") is None):
         return tree_leaves(args)
-    if name == "index" or (name.startswith("index_put") and args[2].numel() > 1):  # one value is a masked fill
+    if name == "index" or (name.startswith("index_put") and args[2].numel() > 1):  # With one value it is a masked fill.
         return [index for index in args[1] if index is not None and index.dtype is torch.bool]
     return []
 
 
-def _storage(value: Any) -> int:
+def _storage(value: object) -> int:
     with compat.without_function_modes():
         return compat.storage_key(value) if isinstance(value, Tensor) and value.layout is torch.strided else 0

@@ -1,30 +1,30 @@
-"""Probes: hooks that copy a module's hidden tensors from inside a graph, so that every replay fills them anew."""
+"""Probes are forward hooks that copy a module's outputs inside a graph, so that every replay updates the copies."""
 
 import difflib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 
 from runner.worker.models.outputs import select_outputs, split_outputs
 
-PROBE = "probe "  # the start of each recorded tensor's name
+PROBE = "probe "  # The name of each recorded tensor starts with this.
 
 
 @contextmanager
 def probing(module: nn.Module, names: list[str]) -> Iterator[dict[str, Tensor]]:
-    """What the named modules return during the block. The hooks exist only for that long."""
+    """Yields a dict that collects what the named modules return during the block. The hooks are removed afterwards."""
     recorded: dict[str, Tensor] = {}
     calls = dict.fromkeys(names, 0)
 
-    def record(name: str, _: nn.Module, __: Any, returned: Any) -> None:
+    def record(name: str, _: nn.Module, __: object, returned: object) -> None:
         floats = split_outputs(select_outputs(returned))[0]
         for key, tensor in floats.items():
             again = f" (call {calls[name] + 1})" if calls[name] else ""
             recorded[f"{PROBE}{name}{key.removeprefix('output')}{again}"] = tensor.detach().clone()
-        calls[name] += bool(floats)
+        if floats:
+            calls[name] += 1
 
     with ExitStack() as hooks:
         for name in calls:
@@ -35,7 +35,7 @@ def probing(module: nn.Module, names: list[str]) -> Iterator[dict[str, Tensor]]:
 
 
 def print_preview(title: str, results: dict[str, Tensor], count: int) -> None:
-    """The first values of each probe among the results."""
+    """Prints the first `count` values of each probe among the results."""
     for name, tensor in results.items():
         if count and name.startswith(PROBE):
             values = ", ".join(f"{value:.6g}" for value in tensor.flatten()[:count].tolist())

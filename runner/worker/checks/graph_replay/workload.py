@@ -1,4 +1,4 @@
-"""The work that a graph captures, and changing what it reads between replays."""
+"""The work that a graph captures, how its inputs and weights change between replays, and how its results are judged."""
 
 from dataclasses import replace
 
@@ -15,56 +15,59 @@ from runner.worker.verify.float64 import Pass, PassOptions, loss_weights, weight
 from runner.worker.verify.model import judge_with_decisions, skip_if_digits_are_lost
 from runner.worker.verify.whole_pass import GRADIENT, Limits
 
-NOISE = "random numbers"
+# These name results of the work: a few random numbers that show whether a replay obeys its seed, and new weights.
+RANDOM_DRAW = "random numbers"
 UPDATED = "updated "
-LEARNING_RATE = 0.01
-WEIGHT_STEP = 0.02
-RTOL, ATOL = 1e-5, 1e-6
+LEARNING_RATE = 0.01  # of the SGD step
+WEIGHT_CHANGE = 0.02  # Between replays, each parameter is scaled by a random factor up to this far from 1.
+RTOL, ATOL = 1e-5, 1e-6  # A replay is this close to the eager run, unless the suite gives a tolerance.
 
 
-class Workload:
+class CapturedWork:
+    """A forward pass or, with `step`, a whole SGD step, on tensors whose addresses never change."""
+
     def __init__(self, backend: Backend, model: Model, module: nn.Module, inputs: Arguments, step: bool) -> None:
         self._backend, self._model, self._module, self._inputs, self._step = backend, model, module, inputs, step
-        self._directions: dict[str, Tensor] = {}
+        self._loss_weights: dict[str, Tensor] = {}
         self.probes: list[str] = []
 
     def __call__(self) -> dict[str, Tensor]:
-        """The outputs, the probes' tensors and a random draw; for a step, also the gradients and the new weights."""
+        """Returns the outputs, the probes and a random draw. A step also returns its gradients and new weights."""
         with torch.set_grad_enabled(self._step), probing(self._module, self.probes) as probed:
             outputs = self._model.outputs(self._module, self._inputs)
-        before = {name: tensor.detach().clone() for name, tensor in outputs.items()}  # one may be a parameter
+        before = {name: tensor.detach().clone() for name, tensor in outputs.items()}  # One may be a parameter.
         trained = self._train(outputs) if self._step else {}
-        results = before | probed | trained | {NOISE: torch.rand(16, device=self._backend.device)}
+        results = before | probed | trained | {RANDOM_DRAW: torch.rand(16, device=self._backend.device)}
         return {name: tensor.detach() for name, tensor in results.items()}
 
     def variant(self, draw: int) -> Model:
-        """The model with other inputs and, after the first draw, other weights."""
+        """Returns the model with other inputs and, after the first draw, other weights."""
         if draw == 1:
             return replace(self._model, given=self._model.inputs(draw))
         module = self._model.copy()
         with trusted(), torch.no_grad():
             generator = torch.Generator().manual_seed(self._model.seed + draw)
             for parameter in module.parameters():
-                parameter.mul_(1 + WEIGHT_STEP * (2 * float(torch.rand((), generator=generator)) - 1))
+                parameter.mul_(1 + WEIGHT_CHANGE * (2 * float(torch.rand((), generator=generator)) - 1))
         return replace(self._model, held=module, given=self._model.inputs(draw))
 
     def load(self, variant: Model, draw: int) -> None:
-        """Overwrite the inputs, weights and buffers where they lie, and reseed."""
+        """Copies the inputs, weights and buffers of `variant` into the captured tensors, and sets a new seed."""
         sources = [*variant.inputs().tensors(), *variant.module.parameters(), *variant.module.buffers()]
-        places = [*self._inputs.tensors(), *self._module.parameters(), *self._module.buffers()]
+        destinations = [*self._inputs.tensors(), *self._module.parameters(), *self._module.buffers()]
         with torch.no_grad():
-            for place, source in zip(places, sources, strict=False):  # a model may add buffers as it runs
-                if place.shape == source.shape:
-                    place.copy_(source.to(place.device))
+            for destination, source in zip(destinations, sources, strict=False):  # A model may add buffers as it runs.
+                if destination.shape == source.shape:
+                    destination.copy_(source.to(destination.device))
         self._backend.synchronize()
         self._backend.seed(variant.seed + draw)
 
     def _train(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        if not self._directions:  # during warm-up, as a graph cannot copy from the host
+        if not self._loss_weights:  # They are made during the warm-up, since a graph cannot copy from the host.
             weights = loss_weights(outputs, self._model.seed)
-            self._directions = {name: weight.to(self._backend.device) for name, weight in weights.items()}
+            self._loss_weights = {name: weight.to(self._backend.device) for name, weight in weights.items()}
         parameters = {name: p for name, p in self._module.named_parameters() if p.requires_grad}
-        loss = weighted_loss(outputs, self._directions)
+        loss = weighted_loss(outputs, self._loss_weights)
         gradients = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
         results = {}
         with torch.no_grad():
@@ -76,23 +79,26 @@ class Workload:
 
 
 def against_eager(replayed: dict[str, Tensor], eager: dict[str, Tensor]) -> Comparison:
-    """A GPU sums gradients in an order that varies, which moves even a small one by roundings of the large ones."""
+    """Compares a replay with the eager run under the default tolerance.
+
+    A GPU sums gradients in a varying order, so even a small gradient moves by the rounding error of the large ones.
+    The absolute tolerance of all gradients therefore grows with the largest.
+    """
     largest = max([1.0, *(size_of(tensor).peak for name, tensor in eager.items() if name.startswith(GRADIENT))])
-    atols = {name: ATOL * largest if name.startswith(GRADIENT) else ATOL for name in [*eager, *replayed]}
-    return Comparison(
-        tuple(measure(n, replayed.get(n), eager.get(n), {"rtol": RTOL, "atol": atol}) for n, atol in atols.items())
-    )
+    measures = []
+    for name in eager | replayed:
+        atol = ATOL * largest if name.startswith(GRADIENT) else ATOL
+        measures.append(measure(name, replayed.get(name), eager.get(name), {"rtol": RTOL, "atol": atol}))
+    return Comparison(tuple(measures))
 
 
-def require_right(backend: Backend, variant: Model, options: PassOptions, results: dict[str, Tensor]) -> None:
-    """A replay and an eager run may be wrong alike, so a replay is also held against float64 on the CPU."""
+def require_matches_float64(backend: Backend, variant: Model, options: PassOptions, results: dict[str, Tensor]) -> None:
+    """Compares a replay with float64 on the CPU, since the replay and the eager run may be wrong in the same way."""
     context = "the replay agrees with eager, but not with float64 on the CPU\n"
-    outputs = {name: t for name, t in results.items() if not name.startswith((NOISE, PROBE, GRADIENT, UPDATED))}
+    outputs = {name: t for name, t in results.items() if not name.startswith((RANDOM_DRAW, PROBE, GRADIENT, UPDATED))}
     gradients = {name.removeprefix(GRADIENT): t for name, t in results.items() if name.startswith(GRADIENT)}
-    options, actual = (
-        replace(options, gradients=bool(gradients)),
-        Pass(outputs, gradients, arithmetic=backend.arithmetic()),
-    )
+    options = replace(options, gradients=bool(gradients))
+    actual = Pass(outputs, gradients, arithmetic=backend.arithmetic())
     comparison = judge_with_decisions(backend, variant, options, actual, Limits.for_model(variant, options))
     comparison.require_match(context)
     for name, weight in variant.module.named_parameters():

@@ -1,4 +1,4 @@
-"""The bytes that training with Adam needs before any activation."""
+"""Estimates how many bytes training with Adam needs, without the activations."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class Estimate:
-    weights: int  # buffers included, and tied weights once
+    weights: int  # This includes the buffers, and counts tied weights once.
     gradients: int
-    half_copies: int  # of the weights, which autocast makes
+    half_copies: int  # Autocast keeps a copy of each weight in half precision.
 
     @classmethod
     def of(cls, module: nn.Module) -> "Estimate":
@@ -26,7 +26,7 @@ class Estimate:
         return 2 * self.gradients
 
     def total(self, mixed: bool) -> int:
-        return self.weights + self.gradients + self.moments + self.half_copies * mixed
+        return self.weights + self.gradients + self.moments + (self.half_copies if mixed else 0)
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:

@@ -1,4 +1,4 @@
-"""The memory that real training steps take."""
+"""Measures how much memory real training steps take."""
 
 import weakref
 from contextlib import nullcontext
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from runner.worker.backends import Backend
 from runner.worker.checks.memory.estimate import Estimate
-from runner.worker.checks.shared.training import settings
+from runner.worker.checks.shared.training import densify_gradients, training_settings
 from runner.worker.models.model import Model
 from runner.worker.models.outputs import split_outputs
 from runner.worker.pytorch.compat import tree_leaves
@@ -18,7 +18,7 @@ from runner.worker.pytorch.modes import Ops
 from runner.worker.verify.float64 import PassOptions, loss_weights, weighted_loss
 from runner.worker.verify.model import autocast_for
 
-STEPS = 2  # Adam makes its moments in the first, so only the second holds them beside the activations
+STEPS = 2  # Adam allocates its moments in the first step, so only the second has them beside the activations.
 
 
 @dataclass(frozen=True)
@@ -26,23 +26,23 @@ class Usage:
     meter: str  # `allocator`, `tensors` or `none`
     used: int | None
     peak: int | None
-    held: int  # the estimate, less what the parameters that got no gradient would take
+    training_state: int  # the bytes of the weights, and of the gradients and moments that there really are
 
 
 class LiveTensors:
-    """Counts the storage that each op makes until it is freed, for a device whose allocator keeps no peak."""
+    """Counts each storage's bytes from the op that creates it until it is freed, where no allocator counts them."""
 
     def __init__(self, backend: Backend) -> None:
         self.used = self.peak = 0
         self._backend = backend
         self._sizes: dict[int, int] = {}
 
-    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def count_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         given = self._storages((args, kwargs))
         for key, storage in self._storages(result).items():
             if key not in self._sizes:
-                if key in given:  # a view of what was there before
+                if key in given:  # The result is a view of a storage that existed before.
                     continue
                 weakref.finalize(storage, self._free, key)
             self.used += storage.nbytes() - self._sizes.get(key, 0)
@@ -50,7 +50,7 @@ class LiveTensors:
         self.peak = max(self.peak, self.used)
         return result
 
-    def _storages(self, values: Any) -> dict[int, torch.UntypedStorage]:
+    def _storages(self, values: object) -> dict[int, torch.UntypedStorage]:
         tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and self._backend.holds(leaf))
         storages = [tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided]
         return {id(storage): storage for storage in storages}
@@ -61,37 +61,32 @@ class LiveTensors:
 
 def measure_training(backend: Backend, model: Model, options: PassOptions) -> Usage:
     backend.reset_peak()
-    own_meter = backend.memory().peak is not None
-    counted = None if own_meter or backend.compiles_each_shape else LiveTensors(backend)  # lazy tensors have no storage
-    with settings(backend, model, options), Ops(counted.run) if counted else nullcontext():
+    has_peak_meter = backend.memory().peak is not None
+    # The tensors of a lazy device have no storage to count.
+    counter = None if has_peak_meter or backend.compiles_each_shape else LiveTensors(backend)
+    with training_settings(backend, model, options), Ops(counter.count_op) if counter else nullcontext():
         module = model.on(backend)
         optimizer = torch.optim.Adam(parameter for parameter in module.parameters() if parameter.requires_grad)
         for _ in range(STEPS):
-            _step(backend, model, options, module, optimizer)
+            optimizer.zero_grad()
+            _backpropagate(backend, model, options, module)
+            densify_gradients(module.parameters())
+            optimizer.step()
+            backend.synchronize()
     trained = sum(p.numel() * p.itemsize for p in module.parameters() if p.grad is not None)
     if not trained:
         raise ValueError(f"no parameter of model {model.name!r} gets a gradient, so there is nothing to train")
-    held = replace(Estimate.of(model.module), gradients=trained).total(mixed=False)
-    if counted:
-        return Usage("tensors", counted.used, counted.peak, held)
+    training_state = replace(Estimate.of(model.module), gradients=trained).total(mixed=False)
+    if counter:
+        return Usage("tensors", counter.used, counter.peak, training_state)
     memory = backend.memory()
-    return Usage("allocator" if own_meter else "none", memory.used, memory.peak, held)
-
-
-def _step(backend: Backend, model: Model, options: PassOptions, module: nn.Module, optimizer: Any) -> None:
-    optimizer.zero_grad()
-    _backpropagate(backend, model, options, module)
-    for parameter in module.parameters():
-        if parameter.grad is not None and parameter.grad.is_sparse:  # Adam refuses those
-            parameter.grad = parameter.grad.to_dense()
-    optimizer.step()
-    backend.synchronize()
+    return Usage("allocator" if has_peak_meter else "none", memory.used, memory.peak, training_state)
 
 
 def _backpropagate(backend: Backend, model: Model, options: PassOptions, module: nn.Module) -> None:
     with autocast_for(backend, options):
         outputs, _ = split_outputs(model.results(module, model.inputs().to(backend.device)))
-    # The loss's weights are copied on the CPU too, so that they count as they do on any other device.
+    # The loss's weights are copied even if the target is the CPU, so that they count as on any other device.
     weights = {name: drawn.to(backend.device, copy=True) for name, drawn in loss_weights(outputs, model.seed).items()}
     if outputs and (loss := weighted_loss(outputs, weights)).requires_grad:
         loss.backward()

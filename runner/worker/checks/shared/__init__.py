@@ -1,1 +1,1 @@
-"""Machinery that two or more checks use."""
+"""Code that two or more checks use."""

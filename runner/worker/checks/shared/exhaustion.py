@@ -1,4 +1,4 @@
-"""Asking a device for more memory than it can have."""
+"""Checks how a device answers a request for more memory than it can have."""
 
 import math
 
@@ -9,14 +9,15 @@ from runner.core.units import format_bytes
 from runner.worker.backends import Backend
 from runner.worker.backends.refusal import is_out_of_memory
 
-# Beyond any processor's address space, so that a host which overcommits cannot promise it.
-BEYOND_THE_HOST = 2**60
-TIMES_THE_DEVICE = 64  # a driver may spill a smaller excess into the host's memory
+# This is beyond any processor's address space, so that even a host that overcommits memory must refuse it.
+IMPOSSIBLE_HOST_BYTES = 2**60
+# A device is asked for this many times its memory. Its driver might spill a smaller excess into the host's memory.
+DEVICE_MEMORY_FACTOR = 64
 
 
 def require_refusal(backend: Backend) -> str:
-    """An impossible allocation must raise an ordinary error and leave the device usable. Returns that error."""
-    size = BEYOND_THE_HOST if backend.host_memory else TIMES_THE_DEVICE * backend.memory().limit
+    """Checks that an impossible allocation raises a memory error and leaves the device usable. Returns that error."""
+    size = IMPOSSIBLE_HOST_BYTES if backend.host_memory else DEVICE_MEMORY_FACTOR * backend.memory().limit
     asked = f"an allocation of {format_bytes(size)} on {backend.device}"
     try:
         _allocate(backend, size)
@@ -36,8 +37,8 @@ def require_refusal(backend: Backend) -> str:
 
 
 def _allocate(backend: Backend, size: int) -> None:
-    side = math.isqrt(size // 4)  # square, as a TPU's dimensions have 32 bits
+    side = math.isqrt(size // 4)  # The tensor is square, since a TPU's dimensions have only 32 bits.
     block = torch.empty(side, side, dtype=torch.float32, device=backend.device)
     backend.synchronize()
-    if backend.compiles_each_shape:  # a lazy device complains only when a value is read
+    if backend.compiles_each_shape:  # A lazy device raises only when a value is read.
         block[0, 0].item()

@@ -1,4 +1,4 @@
-"""Keeping a device's queue moving, timing it, and how much of its memory a test may take."""
+"""Helps the checks that put a device under load: it submits and times their work, and limits their memory."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -7,19 +7,21 @@ from contextlib import contextmanager
 from runner.core.contract import Skip
 from runner.worker.backends import Backend
 
-HOST_BYTES = 2**29  # the host does not refuse an allocation, it kills a process; and a container's limit is not in view
-HOST_SHARE = 0.125
-SURELY_FREE = 2**28  # on a device that does not say
+# A test takes at most this much of the host's free memory. A host does not refuse an allocation but kills a process,
+# and a container's limit may not be visible.
+MAX_HOST_BYTES = 2**29
+MAX_HOST_SHARE = 0.125
+ASSUMED_FREE_BYTES = 2**28  # A device that does not report its memory is taken to have this much free.
 
 
 def submit(backend: Backend) -> None:
-    """Make a lazy device run what was asked of it. Left alone, it would merge repeated work into one."""
+    """Makes a lazy device run the ops queued so far. Otherwise its compiler would merge repeated work into one op."""
     if backend.compiles_each_shape:
         backend.synchronize()
 
 
 def timed(backend: Backend, work: Callable[[], object]) -> float:
-    """The seconds from an idle device to the end of the work."""
+    """Returns the seconds that `work` takes, from an idle device until the device is idle again."""
     backend.synchronize()
     started = time.perf_counter()
     work()
@@ -27,20 +29,23 @@ def timed(backend: Backend, work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def room(backend: Backend, share: float) -> int:
-    """That share of the free memory in bytes, or less where the memory is the host's or a job's."""
+def memory_budget(backend: Backend, share: float) -> int:
+    """Returns this share of the free memory in bytes, or less if the memory is the host's or is shared with a job."""
+    # Half of a job's allowance is left for the libraries' workspaces and the allocator's rounding.
     try:
         free = backend.memory().free
     except Skip:
-        return int(share * (backend.allowance // 2 if backend.allowance else SURELY_FREE))
-    if backend.allowance:  # half of it is left for the libraries' workspaces and the allocator's rounding
+        return int(share * (backend.allowance // 2 if backend.allowance else ASSUMED_FREE_BYTES))
+    if backend.allowance:
         return int(share * min(free, backend.allowance // 2))
-    return int(min(share * free, HOST_SHARE * free, HOST_BYTES) if backend.host_memory else share * free)
+    if backend.host_memory:
+        return int(min(share * free, MAX_HOST_SHARE * free, MAX_HOST_BYTES))
+    return int(share * free)
 
 
 @contextmanager
-def borrowing(backend: Backend) -> Iterator[None]:
-    """Empty torch's cache before, so that its blocks count as free, and after, for the sake of other processes."""
+def emptied_cache(backend: Backend) -> Iterator[None]:
+    """Empties torch's memory cache before the block, so that it counts as free, and afterwards for other processes."""
     backend.release_memory()
     try:
         yield

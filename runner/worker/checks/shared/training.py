@@ -1,9 +1,10 @@
-"""The precision of a training step: float32 weights, under autocast unless it is fp32."""
+"""What the checks `train` and `memory` have in common. Both train float32 weights, under autocast unless in fp32."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from runner.worker.backends import Backend
 from runner.worker.models.model import Model
@@ -13,16 +14,23 @@ from runner.worker.verify.model import require_autocast
 
 
 def training_options(backend: Backend, model: Model, dtype: str) -> PassOptions:
+    """Returns the options of a training pass in `dtype`. Raises if the model or the device cannot be trained so."""
     if not any(parameter.requires_grad for parameter in model.held.parameters()):
         raise ValueError(f"model {model.name!r} has no trainable parameter, so there is nothing to train")
-    options = PassOptions(
-        PRECISIONS[backend.half() if dtype == "mixed" else dtype], gradients=True, autocast=dtype != "fp32"
-    )
+    precision = PRECISIONS[backend.half() if dtype == "mixed" else dtype]
+    options = PassOptions(precision, gradients=True, autocast=dtype != "fp32")
     require_autocast(backend, options)
     return options
 
 
 @contextmanager
-def settings(backend: Backend, model: Model, options: PassOptions) -> Iterator[None]:
+def training_settings(backend: Backend, model: Model, options: PassOptions) -> Iterator[None]:
     with backend.float32(), backend.suited_to(model.held, options.precision.dtype), torch.enable_grad():
         yield
+
+
+def densify_gradients(parameters: Iterable[Tensor]) -> None:
+    """Makes sparse gradients dense, since Adam refuses sparse ones."""
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.to_dense()

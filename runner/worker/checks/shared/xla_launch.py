@@ -1,4 +1,4 @@
-"""Launching through torch-xla in each layout, from a process that leaves the runtime untouched."""
+"""Launches replicas through torch-xla in each process layout, without initialising the runtime in this process."""
 
 import multiprocessing
 import os
@@ -17,18 +17,18 @@ from runner.worker.checks.shared.xla_ordinals import Host, Layout, Replica
 from runner.worker.pytorch import compat
 
 Result = TypeVar("Result")
-CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}
+CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}  # the shape of the grid of chips, by their number
 _one_at_a_time = threading.Lock()
 
 
-def in_new_process(function: Callable[..., Result], *args: Any) -> Result:
-    """Once a process has touched the runtime it can launch nothing, and it holds the TPU until it ends."""
+def _in_new_process(function: Callable[..., Result], *args: Any) -> Result:
+    """A process that has initialised the runtime can launch nothing, and it holds the TPU until it ends."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
 
 
-def chips() -> int:
-    """A runtime that is no TPU has no chips to divide: all its devices count as one."""
+def _chip_count() -> int:
+    """On a runtime that is not a TPU's, all the devices count as one chip."""
     return len(tpu_chips()) if XlaTpu.offered() else 1
 
 
@@ -37,26 +37,31 @@ def layouts() -> list[Layout]:
 
 
 def this_host() -> Host:
-    """From the hardware or the runtime's settings, never from the launch that is being judged."""
+    """Returns what a launch should find. That comes from the hardware or the settings, and never from a launch."""
     if not XlaTpu.offered():
         configured = os.environ.get("CPU_NUM_DEVICES", "") if os.environ.get("PJRT_DEVICE", "CPU") == "CPU" else ""
-        return Host(1, int(configured) if configured.isdigit() else in_new_process(_device_count))
+        return Host(1, int(configured) if configured.isdigit() else _in_new_process(_device_count))
     import_xla()
-    return Host(chips(), 2 if compat.xla_tpu_version() in (2, 3, 7) else 1)
+    return Host(_chip_count(), 2 if compat.xla_tpu_version() in (2, 3, 7) else 1)
 
 
 def launch(layout: Layout) -> list[Replica]:
     import_xla()
-    with mock.patch.dict(os.environ, _settings(layout)):
+    with mock.patch.dict(os.environ, _environment_for(layout)):
         if layout is Layout.THREADS:
-            return in_new_process(_in_threads)
+            return _in_new_process(_in_threads)
         return list(compat.xla_pjrt().run_multiprocess(_replica).values())
 
 
-def _settings(layout: Layout) -> dict[str, str]:
+def twice_plus_one(number: int, device: torch.device) -> float:
+    """Computes `2 * number + 1` on the device, to show that the device works."""
+    return (torch.tensor(float(number)).to(device) * 2 + 1).item()
+
+
+def _environment_for(layout: Layout) -> dict[str, str]:
     if layout is Layout.PROCESS_PER_CHIP or not XlaTpu.offered():
         return {}
-    count = 1 if layout is Layout.ONE_CHIP else chips()
+    count = 1 if layout is Layout.ONE_CHIP else _chip_count()
     return {
         "TPU_PROCESS_BOUNDS": "1,1,1",
         "TPU_CHIPS_PER_PROCESS_BOUNDS": CHIP_BOUNDS[count],
@@ -79,6 +84,6 @@ def _replica(index: int | None = None) -> Replica:
     xla = import_xla()
     ordinal = xla.runtime.global_ordinal() if index is None else index
     with _one_at_a_time:
-        answer = (torch.tensor(float(ordinal)).to(xla.device()) * 2 + 1).item()
+        answer = twice_plus_one(ordinal, xla.device())
     world = xla.runtime.global_device_count()
     return Replica(ordinal, xla.runtime.local_ordinal(), str(xla.device()), os.getpid(), world, answer)

@@ -1,4 +1,4 @@
-"""Which ordinal must get which device in each process layout. Pure functions, with no torch."""
+"""Says which ordinal must get which device in each of torch-xla's process layouts. It does not import torch."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -30,12 +30,12 @@ class Replica:
     local_ordinal: int
     device: str
     process: int
-    world: int  # the devices of all hosts
+    world: int  # how many devices all the hosts have together
     answer: float  # twice its global ordinal plus one, computed on its device
 
 
 def faults(layout: Layout, host: Host, replicas: list[Replica]) -> list[str]:
-    """What is wrong with a launch; nothing if it is right."""
+    """Returns a message for each thing that is wrong with a launch."""
     total = host.devices_per_chip if layout is Layout.ONE_CHIP else host.devices
     per_process = host.devices_per_chip if layout is Layout.PROCESS_PER_CHIP else total
     ordinals = sorted(replica.global_ordinal for replica in replicas)
@@ -48,13 +48,14 @@ def faults(layout: Layout, host: Host, replicas: list[Replica]) -> list[str]:
         found.append(f"duplicate global ordinals {repeated} in {ordinals}")
     elif len(worlds) > 1 or worlds[0] < total:
         found.append(f"the replicas count {worlds} devices in all; expected one count, of at least {total}")
-    elif ordinals[0] < 0 or ordinals[-1] >= worlds[0]:  # on one host of several they may have gaps
+    elif ordinals[0] < 0 or ordinals[-1] >= worlds[0]:  # On one host of several, the ordinals may have gaps.
         found.append(f"global ordinals {ordinals} are not among 0..{worlds[0] - 1}")
     if local != list(range(total)):
         found.append(f"local ordinals are {local}; expected 0..{total - 1}")
     elif wrong := [r for r in replicas if r.device != f"xla:{r.local_ordinal % per_process}"]:
         ordinal, device = wrong[0].local_ordinal, wrong[0].device
         found.append(f"local ordinal {ordinal} is on {device}; expected xla:{ordinal % per_process}")
+    # Each process must have one block of consecutive local ordinals.
     groups = {(replica.process, replica.local_ordinal // per_process) for replica in replicas}
     processes = len({replica.process for replica in replicas})
     if not len(groups) == processes == total // per_process:

@@ -1,7 +1,7 @@
-"""The first step's loss and gradients, in the form that `verify` judges against float64."""
+"""Takes the first training step, and returns its loss and gradients in the form that `verify` judges."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,40 +15,42 @@ from runner.worker.verify.float64 import Pass, PassOptions, buffers_of, changed_
 from runner.worker.verify.model import PassObserver, arithmetic_of, copied_to_host
 
 
-@dataclass(frozen=True, eq=False)
-class Step(Model):
-    """A model whose inputs are one step's batches and whose output is their mean loss, with no accumulation."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StepModel(Model):
+    """A model whose inputs are the batches of one step, and whose output is their mean loss, without accumulation."""
 
-    loss: Any = None
+    loss: Callable[[nn.Module, Arguments], Tensor]
 
     def results(self, module: nn.Module, inputs: Arguments) -> dict[str, Tensor]:
         return {"loss": torch.stack([self.loss(module, Arguments(*batch)) for batch in inputs.args]).mean()}
 
 
-def first_step(trainer: Trainer, model: Model, options: PassOptions, observer: PassObserver) -> tuple[Step, Pass]:
-    decisions, before = options.decisions(), buffers_of(trainer.module)
+def first_step(trainer: Trainer, model: Model, options: PassOptions, observer: PassObserver) -> tuple[StepModel, Pass]:
+    """Returns the step as a model for the reference to run, and the target's results."""
+    decisions = options.decisions()
+    buffers_before = buffers_of(trainer.module)
 
-    def watch(place: int) -> Calls:
+    def record_decisions(batch_index: int) -> Calls:
         nonlocal decisions
-        if place == 0:  # a step that fp16 skipped starts again
+        if batch_index == 0:  # A step that overflowed in fp16 starts again, and so does the record.
             decisions = options.decisions()
         return Calls(decisions.record)
 
     with observer:
-        loss = trainer.step(0, watch)
-    gradients = copied_to_host(
-        trainer.backend, {n: p.grad for n, p in trainer.parameters.items() if p.grad is not None}
-    )
+        loss = trainer.step(0, record_decisions)
+    gradients = {name: p.grad for name, p in trainer.parameters.items() if p.grad is not None}
+    gradients = copied_to_host(trainer.backend, gradients)
     with trusted():
         outputs = {"loss": torch.tensor(loss, dtype=torch.float64)}
-        weight = float(loss_weights(outputs, model.seed)["loss"])  # the reference weighs every output at random
+        # The reference multiplies every output by a random weight before its backward pass, the loss included.
+        weight = float(loss_weights(outputs, model.seed)["loss"])
         gradients = {name: gradient * weight for name, gradient in gradients.items()}
     batches = Arguments(tuple(map(tuple, trainer.batches(0))), {})
-    step = Step(model.name, model.held, batches, None, model.seed, model.builtin, loss=trainer.task.loss)
+    step = StepModel(model.name, model.held, batches, seed=model.seed, builtin=model.builtin, loss=trainer.task.loss)
     result = Pass(
         outputs,
         gradients,
-        buffers=changed_buffers(trainer.module, before),
+        buffers=changed_buffers(trainer.module, buffers_before),
         decisions=decisions.fetched(),
         loss_scale=trainer.loss_scale / abs(weight),
         arithmetic=arithmetic_of(trainer.backend, options),

@@ -1,15 +1,15 @@
-"""One run from the model's first weights, judged as it goes."""
+"""Trains a model from its initial weights at one learning rate, and checks the steps as they are taken."""
 
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 
 from runner.core.contract import Context, Failure, Values
 from runner.core.reasons.trouble import Trouble
 from runner.worker.checks.train.first_step import first_step
-from runner.worker.checks.train.trainer import MAX_SKIPS, Trainer
+from runner.worker.checks.train.trainer import MAX_SKIPPED_STEPS, Trainer
 from runner.worker.checks.train.updates import (
     State,
     after_own_writes,
@@ -25,49 +25,59 @@ from runner.worker.verify.model import CheckOptions, PassObserver, missing_gradi
 
 
 @dataclass
-class Run:
+class TrainingRun:
+    """The first step is compared with float64, the first and last updates with Adam's formula, and every loss must be
+    finite.
+    """
+
     ctx: Context
     model: Model
     options: PassOptions
     trainer: Trainer
-    unused: list[str]
+    unused: list[str]  # the parameters that the suite expects to get no gradient
     check_options: CheckOptions
     seconds: float = 0.0
     losses: list[float] = field(default_factory=list)
 
     def train(self, epochs: int, steps: int) -> Values:
+        """Takes `steps` steps in each epoch, and returns the case's values."""
         trainer, total = self.trainer, epochs * steps
-        start, initial = states(trainer), trainer.evaluate(steps)
-        put_back(trainer, start)  # the reference starts from weights that no pass has written
-        rewind = trainer.keep_state()
-        self.ctx.report(initial_loss=initial, learning_rate=trainer.rate)
+        start = states(trainer)
+        initial_loss = trainer.evaluate(steps)
+        put_back(trainer, start)  # A forward pass may write to a weight, and the reference starts from the originals.
+        restore_state = trainer.save_state()
+        self.ctx.report(initial_loss=initial_loss, learning_rate=trainer.rate)
+
         observer = self.check_options.observer(self.ctx, self.options)
         with self._checking_update(start, "first"):
             self._first_step(observer)
         for number in range(1, total):
             if number % steps == 0:
                 self.ctx.progress(f"epoch {number // steps + 1} of {epochs}, loss {self.losses[-1]:.4g}")
-            checking = self._checking_update(states(trainer), "last") if number == total - 1 else nullcontext()
-            # The second step is the first in which the optimizer has a past.
-            with (
-                checking,
-                observer if observer.compared and (number == 1 or self.check_options.ops == "all") else nullcontext(),
-            ):
+            with ExitStack() as checks:
+                if number == total - 1:
+                    checks.enter_context(self._checking_update(states(trainer), "last"))
+                # The second step has its ops checked too, since it is the first in which Adam has moments.
+                if observer.compared and (number == 1 or self.check_options.ops == "all"):
+                    checks.enter_context(observer)
                 self._later_step(number % steps)
         if faults := observer.report(self.ctx, self.model):
             raise Failure(f"a later step differs from float64 on the CPU:\n{faults}")
-        idle, final = unmoved(trainer, start), trainer.evaluate(steps)
-        if initial <= final < math.inf:  # the model's state, such as a queue, may have moved it more than the weights
-            rewind()
-            final = min(final, trainer.evaluate(steps))
+
+        unmoved_names = unmoved(trainer, start)
+        final_loss = trainer.evaluate(steps)
+        if initial_loss <= final_loss < math.inf:
+            # The model's other state, such as a queue, may have changed the loss more than the weights did.
+            restore_state()
+            final_loss = min(final_loss, trainer.evaluate(steps))
         return {
-            "initial_loss": initial,
-            "final_loss": final,
+            "initial_loss": initial_loss,
+            "final_loss": final_loss,
             "losses": [sum(self.losses[first : first + steps]) / steps for first in range(0, total, steps)],
             "updates": total,
             "skipped_updates": trainer.skipped,
-            "moved": len(start) - len(idle),
-            "unmoved": idle,
+            "moved": len(start) - len(unmoved_names),
+            "unmoved": unmoved_names,
             "seconds": self.seconds,
         }
 
@@ -83,15 +93,10 @@ class Run:
         self.seconds += time.perf_counter() - began
         self.losses.append(float(actual.outputs["loss"]))
         precision = self.options.precision
-        try:  # `ops` is settled here, since a step cannot be taken a second time with them checked
-            verify_pass(
-                self.ctx,
-                step,
-                self.options,
-                actual,
-                observer,
-                replace(self.check_options, ops=self.check_options.ops or "distinct"),
-            )
+        # With `ops` unset, `verify_pass` might run the model again to check its ops, but a step cannot be repeated.
+        check_options = replace(self.check_options, ops=self.check_options.ops or "distinct")
+        try:
+            verify_pass(self.ctx, step, self.options, actual, observer, check_options)
         except Failure as mismatch:
             raise Failure(f"the first step differs from float64 on the CPU:\n{mismatch}") from None
         if missing := missing_gradients(self.ctx, self.model, actual, self.unused):
@@ -112,4 +117,6 @@ class Run:
         if not math.isfinite(self.losses[-1]):
             raise Failure(f"the loss is {self.losses[-1]} {where}; before that it was {self.losses[-2]:.4g}")
         if self.trainer.optimizer.step_was_skipped:
-            raise Failure(f"the gradients are not finite {where}, even after halving the loss scale {MAX_SKIPS} times")
+            raise Failure(
+                f"the gradients are not finite {where}, even after halving the loss scale {MAX_SKIPPED_STEPS} times"
+            )

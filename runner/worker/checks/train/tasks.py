@@ -1,4 +1,4 @@
-"""What a model is trained on: its batches and its loss. Either task needs no download and is the same for a seed."""
+"""The tasks that a model is trained on. A task needs no download, and its batches depend only on the seed."""
 
 import math
 from dataclasses import dataclass
@@ -17,32 +17,32 @@ from runner.worker.verify.compare import size_of
 from runner.worker.verify.float64 import PassOptions, float64_reference
 
 BATCH_SIZE = 8
-START, LETTERS, WORD_LENGTH = 0, 26, 8
+START_TOKEN, LETTERS, WORD_LENGTH = 0, 26, 8
 
 
 class Task(Protocol):
     name: str
-    rates: tuple[float, ...]  # learning rates, each tried only if the one before overshoots
-    distinct: bool  # whether the steps of an epoch have batches of their own
+    rates: tuple[float, ...]  # Each learning rate is tried only if the loss did not fall with the one before.
+    distinct: bool  # whether each step of an epoch has batches of its own
 
     def batch(self, number: int) -> Arguments:
-        """New tensors on the CPU, the same for the same number."""
+        """Returns new tensors on the CPU, with the same values for the same number."""
 
     def loss(self, module: nn.Module, batch: Arguments) -> Tensor:
-        """A positive scalar."""
+        """Returns a positive scalar."""
 
 
 def task_for(model: Model, batch_size: int | None) -> Task:
     if isinstance(model.held, Transformer):
-        return Reversal(model.held.head.out_features, batch_size or BATCH_SIZE, model.seed)
+        return WordReversal(model.held.head.out_features, batch_size or BATCH_SIZE, model.seed)
     if batch_size is not None:
         raise ValueError(f"`batch_size` is for the built-in text task; the batch of {model.name!r} is its `inputs`")
-    return Regression(model)
+    return OutputRegression(model)
 
 
 @dataclass
-class Reversal:
-    """Text to text: spell a word backwards, a token for each letter."""
+class WordReversal:
+    """The task of the built-in transformer: to spell a word backwards, with one token for each letter."""
 
     vocab: int
     batch_size: int
@@ -53,21 +53,22 @@ class Reversal:
 
     @trusted()
     def batch(self, number: int) -> Arguments:
-        shape, letters = (self.batch_size, WORD_LENGTH), min(LETTERS, self.vocab - 1)
-        words = 1 + torch.randint(letters, shape, generator=_generator(self.seed, number))
+        letters = min(LETTERS, self.vocab - 1)
+        words = 1 + torch.randint(letters, (self.batch_size, WORD_LENGTH), generator=_generator(self.seed, number))
         answers = words.flip(1)
-        return Arguments((words, functional.pad(answers[:, :-1], (1, 0), value=START), answers), {})
+        return Arguments((words, functional.pad(answers[:, :-1], (1, 0), value=START_TOKEN), answers), {})
 
     def loss(self, module: nn.Module, batch: Arguments) -> Tensor:
-        words, so_far, answers = batch.args
-        return functional.cross_entropy(module(words, so_far)["logits"].flatten(0, 1).float(), answers.flatten())
+        words, decoder_inputs, answers = batch.args
+        logits = module(words, decoder_inputs)["logits"]
+        return functional.cross_entropy(logits.flatten(0, 1).float(), answers.flatten())
 
 
-class Regression:
-    """For any model: pull each output, in units of its first size, towards a fixed pattern of +-0.5.
+class OutputRegression:
+    """The task of any other model: to fit each output, divided by its initial RMS, to a fixed pattern of +-0.5.
 
-    The loss starts at 0.25 or more, so even a trained model has something to learn. Every step sees the same
-    batches, so a small enough learning rate must lower it.
+    The loss starts at 0.25 or more, so even a trained model has something to learn. Every step sees the same batches,
+    so a small enough learning rate must lower the loss.
     """
 
     name = "fit-outputs"
@@ -77,7 +78,7 @@ class Regression:
     def __init__(self, model: Model) -> None:
         self._model = model
         outputs = float64_reference(model, PassOptions(PRECISIONS["fp32"])).outputs
-        self._units = {name: size_of(output).norm / math.sqrt(output.numel() or 1) for name, output in outputs.items()}
+        self._initial_rms = {name: size_of(t).norm / math.sqrt(t.numel() or 1) for name, t in outputs.items()}
 
     def batch(self, number: int) -> Arguments:
         return self._model.inputs(number)
@@ -90,8 +91,8 @@ class Regression:
         output = (torch.view_as_real(output) if output.is_complex() else output).float()
         with trusted():
             pattern = torch.randint(2, output.shape, generator=_generator(self._model.seed, 0)) - 0.5
-        finite = output.masked_fill(output.isneginf(), 0)  # masked logits
-        return (finite / (self._units.get(name) or 1.0) - pattern.to(output.device)).square().mean()
+        finite = output.masked_fill(output.isneginf(), 0)  # Masked logits are -inf.
+        return (finite / (self._initial_rms.get(name) or 1.0) - pattern.to(output.device)).square().mean()
 
 
 def _generator(seed: int, number: int) -> torch.Generator:

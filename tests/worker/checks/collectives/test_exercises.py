@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from runner.worker.checks.collectives import rank_reports as report
-from runner.worker.checks.collectives.exercises import EXACT, GroupOptions, Payloads, exercise
+from runner.worker.checks.collectives.exercises import MAX_EXACT_INTEGER, GroupOptions, Payloads, exercise
 
 
 class Wire:
@@ -105,7 +105,7 @@ def test_a_rank_that_computes_a_wrong_gradient_is_blamed_though_the_weights_stay
 @pytest.mark.parametrize("ranks", [2, 3, 1024, 20000])
 def test_sums_stay_exact_in_float32_at_any_scale(ranks):
     data = Payloads(ranks, 4, torch.Generator().manual_seed(0))
-    assert data.total.max() < EXACT
+    assert data.total.max() < MAX_EXACT_INTEGER
     assert not torch.equal(data.of(0), data.of(1))
     if ranks <= 1024:
         assert torch.equal(sum(data.of(rank).double() for rank in range(ranks)), data.total.flatten().double())
@@ -114,6 +114,6 @@ def test_sums_stay_exact_in_float32_at_any_scale(ranks):
 def test_ranks_that_only_waited_are_not_blamed_for_anothers_error():
     errors = ["RuntimeError: Connection closed by peer", "OutOfMemoryError: CUDA out of memory", "Timed out waiting"]
     heard = [report.RankReport(rank, error=error) for rank, error in enumerate(errors)]
-    assert report.blame(heard, []) == report.Verdict({1: errors[1]}, errored=True)
+    assert report.blame(heard, []) == report.RankFaults({1: errors[1]}, errored=True)
     assert list(report.blame([heard[0], heard[2]], [1]).culprits) == [1]
     assert list(report.blame([heard[0], heard[2]], []).culprits) == [0, 2]

@@ -11,8 +11,8 @@ from runner.worker.pytorch.modes import Ops
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    monkeypatch.setattr(products, "LARGEST", products.SMALLEST)
-    monkeypatch.setattr(pacing, "HOST_BYTES", 2**20)
+    monkeypatch.setattr(products, "MAX_SIZE", products.MIN_SIZE)
+    monkeypatch.setattr(pacing, "MAX_HOST_BYTES", 2**20)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # threads that wait for one another make tiny ops slow on a busy machine
     yield
