@@ -17,14 +17,14 @@ class Plain(nn.Module):
 
 
 class Kinked(Plain):
-    """Its ReLU gets exact zeros, which any rounding may move to either side."""
+    """A model whose ReLU gets exact zeros, which any rounding may move to either side."""
 
     def forward(self, x):
         return self.out(torch.relu(x * (x.abs() > 1) + self.shift))
 
 
 class Rounded(Plain):
-    """Its ReLU gets zeros in float32, and values just above zero in float64."""
+    """A model whose ReLU gets zeros in float32, and values just above zero in float64."""
 
     def forward(self, x):
         return self.out(torch.relu((self.shift + 1 + 1e-9 * x.abs()).log() + x * (x.abs() > 1)))
@@ -48,7 +48,7 @@ class Fixed(Plain):
 
 
 class Averaging(Plain):
-    """It has state of each kind, and only the count reaches its output."""
+    """A model with state of each kind, of which only the count reaches the output."""
 
     def __init__(self):
         super().__init__()
@@ -97,7 +97,7 @@ class Overflowing(Plain):
         return self.out((x + self.shift) * 1e6) / 1e6
 
 
-class Swamped(Plain):
+class IllConditioned(Plain):
     def forward(self, x):
         return torch.sin(super().forward(x) * 200)
 

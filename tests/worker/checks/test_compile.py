@@ -25,14 +25,14 @@ class WrongGradient(torch.autograd.Function):
 
 
 class NewMask(torch.autograd.Function):
-    """Dropout whose backward draws again."""
+    """A faulty dropout, whose backward pass draws a new mask."""
 
     forward = staticmethod(lambda ctx, x: functional.dropout(x, 0.2))
     backward = staticmethod(lambda ctx, gradient: functional.dropout(gradient, 0.2))
 
 
 def check(model="feed-forward", *, inputs=(X,), spec=None, ways="gradients", vary=(), **entry):
-    """By default one call, with gradients. None leaves an option to the check."""
+    """Runs the check, by default with one call that has gradients. An option set to None gets the check's default."""
     own = {"import": f"tests.worker.checks.compiled_models:{model}", "inputs": list(inputs), **(spec or {})}
     entry |= {"ways": ways} if ways else {}
     entry |= {} if vary is None else {"vary": list(vary)}
@@ -366,11 +366,11 @@ def test_a_model_that_outgrows_fp16_in_eager_too_is_listed(miscompiles):
     assert "eager does not match float64 either" in values["not_tried"]["autocast_fp16"]
 
 
-def test_a_way_that_rounding_swamps_proves_nothing(miscompiles):
-    values = check("Swamped", ways=None)
+def test_a_way_whose_rounding_error_is_huge_proves_nothing(miscompiles):
+    values = check("IllConditioned", ways=None)
     assert "autocast_bf16" in values["inconclusive"] and "autocast_bf16" not in values["calls"]
     with pytest.raises(Skip, match="inconclusive: compiled, in the way `autocast_bf16`"):
-        check("Swamped", ways=["gradients", "autocast_bf16"])
+        check("IllConditioned", ways=["gradients", "autocast_bf16"])
 
 
 def test_a_suites_tolerance_is_not_for_autocast(miscompiles):

@@ -11,9 +11,9 @@ from runner.worker.checks.shared import pacing
 from runner.worker.checks.soak import load
 from runner.worker.checks.soak.patterns import MemoryPatterns
 from tests.machine.fake_sensors import UUID, Card
-from tests.worker.checks.shared.mishaps import Mishap, described_as, does_nothing, lowest_bit_flips, small  # noqa: F401
+from tests.worker.checks.shared.mishaps import FaultyCall, described_as, does_nothing, lowest_bit_flips, small  # noqa: F401
 
-FEWEST_PRODUCTS = 30  # in the shortest soak: the first results, sizing, and two rounds with their bare bursts
+FEWEST_PRODUCTS = 30  # The shortest soak has this many: the first results, sizing, and two rounds with their bursts.
 LOST = pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
 
 
@@ -42,24 +42,24 @@ def test_the_duration_is_added_to_the_default_timeout(project):
 
 
 def test_one_flipped_bit_fails_it_whichever_product_it_is_in():
-    counter = Mishap("mm", None, at=0)
+    counter = FaultyCall("mm", None, at=0)
     soak(during=counter, dtype="fp32")
     assert counter.calls == FEWEST_PRODUCTS
     for at in range(1, FEWEST_PRODUCTS + 1):
         with pytest.raises(Failure, match=r"differ from the first result.* 1 of 64 rows \(32\)"):
-            soak(during=Mishap("mm", lowest_bit_flips, at), dtype="fp32")
+            soak(during=FaultyCall("mm", lowest_bit_flips, at), dtype="fp32")
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_one_flipped_bit_fails_it_in_half_precision(dtype):
     with pytest.raises(Failure, match="at least 1 of products 5 to 8 differ"):
-        soak(during=Mishap("mm", lowest_bit_flips, 8), dtype=dtype)
+        soak(during=FaultyCall("mm", lowest_bit_flips, 8), dtype=dtype)
 
 
 def test_a_product_that_does_nothing_cannot_pass_on_what_was_there():
     for at in range(1, FEWEST_PRODUCTS + 1):
         with pytest.raises(Failure, match=r"the first product is wrong|differ from the first result"):
-            soak(during=Mishap("mm", does_nothing, at), dtype="fp32")
+            soak(during=FaultyCall("mm", does_nothing, at), dtype="fp32")
 
 
 def test_a_product_that_is_wrong_every_time_is_found_by_the_cpu():
@@ -68,7 +68,7 @@ def test_a_product_that_is_wrong_every_time_is_found_by_the_cpu():
         return kwargs["out"]
 
     with pytest.raises(Failure, match=r"(?s)the first product is wrong.*worst at \[63, 40\]"):
-        soak(during=Mishap("mm", one_element, lasting=True), dtype="fp32")
+        soak(during=FaultyCall("mm", one_element, lasting=True), dtype="fp32")
 
 
 def test_a_comparison_that_sees_no_difference_fails():
@@ -78,13 +78,13 @@ def test_a_comparison_that_sees_no_difference_fails():
 
 def test_a_count_that_does_not_move_fails():
     with pytest.raises(Failure, match="differ from the first result"):
-        soak(during=Mishap("add_", does_nothing, lasting=True))
+        soak(during=FaultyCall("add_", does_nothing, lasting=True))
 
 
 @pytest.mark.parametrize(("instead", "message"), [(lowest_bit_flips, "in 1 of .* bits 0x00000001"), (does_nothing, "")])
 def test_a_memory_pattern_that_changes_fails_it(instead, message):
     with pytest.raises(Failure, match=f"the memory pattern changed {message}"):
-        soak(during=Mishap("bitwise_xor", instead, at=5))
+        soak(during=FaultyCall("bitwise_xor", instead, at=5))
 
 
 @pytest.mark.parametrize("stuck", [0, 1])

@@ -10,7 +10,7 @@ from runner.worker.backends import open_backend
 from runner.worker.checks.shared import pacing, products
 from runner.worker.checks.throughput import streams
 from runner.worker.pytorch.dtypes import PRECISIONS
-from tests.worker.checks.shared.mishaps import Mishap, described_as, does_nothing, lowest_bit_flips, small  # noqa: F401
+from tests.worker.checks.shared.mishaps import FaultyCall, described_as, does_nothing, lowest_bit_flips, small  # noqa: F401
 
 
 def throughput(**entry):
@@ -67,25 +67,25 @@ def test_tf32_cannot_pass_for_fp32():
         return op(*(operand.half().float() for operand in args), **kwargs)
 
     with pytest.raises(Failure, match="the first product is wrong"):
-        throughput(dtype="fp32", during=Mishap("mm", rounding, lasting=True))
+        throughput(dtype="fp32", during=FaultyCall("mm", rounding, lasting=True))
 
 
 @pytest.mark.parametrize("instead", [lowest_bit_flips, does_nothing])
 def test_a_timed_product_is_verified(instead):
     with pytest.raises(Failure, match="differ from the first result"):
-        throughput(during=Mishap("mm", instead, at=20))
+        throughput(during=FaultyCall("mm", instead, at=20))
 
 
 @pytest.mark.parametrize("instead", [lowest_bit_flips, does_nothing])
 def test_a_pass_through_memory_is_verified(instead):
-    with pytest.raises(Failure, match="through the memory of cpu came back changed"), Mishap("add", instead, at=6):
+    with pytest.raises(Failure, match="through the memory of cpu came back changed"), FaultyCall("add", instead, at=6):
         streams.memory_bandwidth(open_backend("cpu"), 0)
 
 
 @pytest.mark.parametrize("instead", [lowest_bit_flips, does_nothing])
 @pytest.mark.parametrize("at", [3, 4], ids=["to the device", "to the host"])
 def test_a_copy_is_verified(instead, at):
-    with pytest.raises(Failure, match="to cpu and back came back changed"), Mishap("copy_", instead, at):
+    with pytest.raises(Failure, match="to cpu and back came back changed"), FaultyCall("copy_", instead, at):
         streams.transfer_rates(open_backend("cpu"), 0)
 
 

@@ -1,4 +1,4 @@
-"""Ranks as threads over a wire that can be made to misbehave, to see who gets the blame."""
+"""Tests which rank is blamed. The ranks are threads, and their collectives can be made to corrupt values."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 
 def stale_cache(dtype=None, beyond=0):
-    """Of the entries that are added to a cache longer than `beyond`, each repeats the first."""
+    """Once the cache is longer than `beyond`, every entry that is added to it repeats the first."""
     healthy = transformers.DynamicCache.update
 
     def update(self, keys, values, layer, *args, **kwargs):

@@ -48,7 +48,7 @@ def test_the_tokens_are_those_of_greedy_decoding(tmp_path):
     module, ids = LLAMA.from_pretrained(tmp_path), [5]
     for _ in range(4):
         ids.append(int(module(torch.tensor([ids])).logits[0, -1].argmax()))
-    # None of these may take effect: the first token would end it, and the others make it random or bend it.
+    # None of these may take effect: they would stop at the first token, sample, or change the logits.
     settings = {"eos_token_id": ids[1], "do_sample": True, "temperature": 5.0, "num_beams": 2, "suppress_tokens": ids}
     (tmp_path / "generation_config.json").write_text(json.dumps(settings))
     values = generate(spec, dtype="fp32")

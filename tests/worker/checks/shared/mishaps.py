@@ -19,8 +19,8 @@ def small(monkeypatch):
     torch.set_num_threads(threads)
 
 
-class Mishap(Ops):
-    """Call number `at` of an op, or each from then on if `lasting`, goes to `instead(op, args, kwargs)`."""
+class FaultyCall(Ops):
+    """Replaces call number `at` of an op by `instead(op, args, kwargs)`, and all later calls too if `lasting`."""
 
     def __init__(self, name, instead, at=1, lasting=False):
         self.calls = 0

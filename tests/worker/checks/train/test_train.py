@@ -42,12 +42,12 @@ def own_accelerate_settings(tmp_path, monkeypatch):
 
 
 def train(**entry):
-    forget_accelerate()  # the product has a new process for each case
+    forget_accelerate()  # Outside the tests, each case has a new process.
     return run_check("train", **entry)
 
 
 def tampered_steps(change):
-    """Adam, after whose every step `change` gets the step's number, a parameter and its weights before the step."""
+    """Patches Adam to call `change` after each step, with the step's number, a parameter and its earlier value."""
     real, numbers = torch.optim.Adam.step, itertools.count(1)
 
     @torch.no_grad()
@@ -63,7 +63,7 @@ def tampered_steps(change):
 
 @pytest.fixture
 def fp16_on_the_cpu(monkeypatch):
-    """Accelerate as it is on a GPU: autocast and torch's real loss scaler. It sets up neither for a CPU."""
+    """Gives Accelerate autocast and torch's real loss scaler, as on a GPU. By itself it sets up neither on a CPU."""
 
     def start(backend, dtype, accumulation):
         accelerator = Accelerator(cpu=True, mixed_precision="fp16", gradient_accumulation_steps=accumulation)

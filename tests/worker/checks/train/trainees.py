@@ -92,7 +92,7 @@ class Greedy(nn.Module):
 
 
 def described(name, inputs=({"shape": [2, 4, 8]},), **more):
-    """The arguments of `run_check` for one of these, or for `torch.nn:NAME`."""
+    """Returns the arguments of `run_check` for a model of this module, or for `torch.nn:NAME`."""
     reference = name if ":" in name else f"tests.worker.checks.train.trainees:{name}"
     return {"model": "own", "models": {"own": {"import": reference, "inputs": list(inputs), **more}}}
 
