@@ -9,11 +9,11 @@ from runner.testing import faulty, run_check
 from runner.worker.backends import Memory, open_backend
 from runner.worker.checks.shared import pacing
 from runner.worker.checks.soak import load
-from runner.worker.checks.soak.patterns import Patterns
+from runner.worker.checks.soak.patterns import MemoryPatterns
 from tests.machine.fake_sensors import UUID, Card
-from tests.worker.checks.shared.mishaps import Mishap, described_as, does_nothing, lowest_bit_flips, small  # noqa: F401
+from tests.worker.checks.shared.mishaps import FaultyCall, described_as, does_nothing, lowest_bit_flips, small  # noqa: F401
 
-FEWEST_PRODUCTS = 30  # in the shortest soak: the first results, sizing, and two rounds with their bare bursts
+FEWEST_PRODUCTS = 30  # The shortest soak has this many: the first results, sizing, and two rounds with their bursts.
 LOST = pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
 
 
@@ -42,24 +42,24 @@ def test_the_duration_is_added_to_the_default_timeout(project):
 
 
 def test_one_flipped_bit_fails_it_whichever_product_it_is_in():
-    counter = Mishap("mm", None, at=0)
+    counter = FaultyCall("mm", None, at=0)
     soak(during=counter, dtype="fp32")
     assert counter.calls == FEWEST_PRODUCTS
     for at in range(1, FEWEST_PRODUCTS + 1):
         with pytest.raises(Failure, match=r"differ from the first result.* 1 of 64 rows \(32\)"):
-            soak(during=Mishap("mm", lowest_bit_flips, at), dtype="fp32")
+            soak(during=FaultyCall("mm", lowest_bit_flips, at), dtype="fp32")
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_one_flipped_bit_fails_it_in_half_precision(dtype):
     with pytest.raises(Failure, match="at least 1 of products 5 to 8 differ"):
-        soak(during=Mishap("mm", lowest_bit_flips, 8), dtype=dtype)
+        soak(during=FaultyCall("mm", lowest_bit_flips, 8), dtype=dtype)
 
 
 def test_a_product_that_does_nothing_cannot_pass_on_what_was_there():
     for at in range(1, FEWEST_PRODUCTS + 1):
         with pytest.raises(Failure, match=r"the first product is wrong|differ from the first result"):
-            soak(during=Mishap("mm", does_nothing, at), dtype="fp32")
+            soak(during=FaultyCall("mm", does_nothing, at), dtype="fp32")
 
 
 def test_a_product_that_is_wrong_every_time_is_found_by_the_cpu():
@@ -68,7 +68,7 @@ def test_a_product_that_is_wrong_every_time_is_found_by_the_cpu():
         return kwargs["out"]
 
     with pytest.raises(Failure, match=r"(?s)the first product is wrong.*worst at \[63, 40\]"):
-        soak(during=Mishap("mm", one_element, lasting=True), dtype="fp32")
+        soak(during=FaultyCall("mm", one_element, lasting=True), dtype="fp32")
 
 
 def test_a_comparison_that_sees_no_difference_fails():
@@ -78,18 +78,18 @@ def test_a_comparison_that_sees_no_difference_fails():
 
 def test_a_count_that_does_not_move_fails():
     with pytest.raises(Failure, match="differ from the first result"):
-        soak(during=Mishap("add_", does_nothing, lasting=True))
+        soak(during=FaultyCall("add_", does_nothing, lasting=True))
 
 
 @pytest.mark.parametrize(("instead", "message"), [(lowest_bit_flips, "in 1 of .* bits 0x00000001"), (does_nothing, "")])
 def test_a_memory_pattern_that_changes_fails_it(instead, message):
     with pytest.raises(Failure, match=f"the memory pattern changed {message}"):
-        soak(during=Mishap("bitwise_xor", instead, at=5))
+        soak(during=FaultyCall("bitwise_xor", instead, at=5))
 
 
 @pytest.mark.parametrize("stuck", [0, 1])
 def test_a_bit_that_is_stuck_either_way_is_found(stuck):
-    patterns = Patterns(open_backend("cpu"), 2**16, seed=0)
+    patterns = MemoryPatterns(open_backend("cpu"), 2**16, seed=0)
     with pytest.raises(Failure, match="block 4 of 13; first at byte 28, bits 0x00000010"):
         for inverted in (False, True):
             with patterns.held(inverted):
@@ -97,7 +97,7 @@ def test_a_bit_that_is_stuck_either_way_is_found(stuck):
 
 
 def test_two_blocks_at_one_address_are_found():
-    patterns = Patterns(open_backend("cpu"), 2**16, seed=0)
+    patterns = MemoryPatterns(open_backend("cpu"), 2**16, seed=0)
     patterns._blocks[9] = patterns._blocks[2]
     with pytest.raises(Failure, match="block 3 of 13"), patterns.held(False):
         pass
@@ -106,11 +106,11 @@ def test_two_blocks_at_one_address_are_found():
 def test_host_memory_is_never_filled_but_a_devices_own_is(monkeypatch):
     backend = open_backend("cpu")
     monkeypatch.setattr(backend, "memory", lambda: Memory(2**40, 2**39))
-    assert pacing.room(backend, 0.95) == pacing.HOST_BYTES
+    assert pacing.memory_budget(backend, 0.95) == pacing.MAX_HOST_BYTES
     monkeypatch.setattr(backend, "memory", lambda: Memory(2**40, 2**20))
-    assert pacing.room(backend, 0.95) == 2**17
+    assert pacing.memory_budget(backend, 0.95) == 2**17
     monkeypatch.setattr(backend, "host_memory", False)
-    assert pacing.room(backend, 0.5) == 2**19
+    assert pacing.memory_budget(backend, 0.5) == 2**19
 
 
 def test_a_long_soak_keeps_few_samples(monkeypatch):

@@ -10,7 +10,7 @@ from runner.worker.backends import open_backend
 from runner.worker.checks.shared import pacing, products
 from runner.worker.checks.throughput import streams
 from runner.worker.pytorch.dtypes import PRECISIONS
-from tests.worker.checks.shared.mishaps import Mishap, described_as, does_nothing, lowest_bit_flips, small  # noqa: F401
+from tests.worker.checks.shared.mishaps import FaultyCall, described_as, does_nothing, lowest_bit_flips, small  # noqa: F401
 
 
 def throughput(**entry):
@@ -41,9 +41,9 @@ def test_the_clock_starts_on_an_idle_device_and_stops_when_it_is_idle_again(monk
 @pytest.mark.parametrize(("seconds", "room", "size"), [(1, 2**30, 64), (1e-6, 2**30, 256), (1e-6, 2**21, 128)])
 def test_products_grow_until_they_take_long_enough_or_memory_ends(monkeypatch, seconds, room, size):
     each_timing_takes(monkeypatch, seconds)
-    monkeypatch.setattr(products, "LARGEST", 256)
-    monkeypatch.setattr(pacing, "HOST_BYTES", room)
-    assert products.fitted(open_backend("cpu"), PRECISIONS["fp32"], 0).shape == (size, 4 * size, size)
+    monkeypatch.setattr(products, "MAX_SIZE", 256)
+    monkeypatch.setattr(pacing, "MAX_HOST_BYTES", room)
+    assert products.sized_for(open_backend("cpu"), PRECISIONS["fp32"], 0).shape == (size, 4 * size, size)
 
 
 def test_a_known_card_gets_its_share_of_the_peak_and_a_slow_one_a_warning(monkeypatch):
@@ -67,25 +67,25 @@ def test_tf32_cannot_pass_for_fp32():
         return op(*(operand.half().float() for operand in args), **kwargs)
 
     with pytest.raises(Failure, match="the first product is wrong"):
-        throughput(dtype="fp32", during=Mishap("mm", rounding, lasting=True))
+        throughput(dtype="fp32", during=FaultyCall("mm", rounding, lasting=True))
 
 
 @pytest.mark.parametrize("instead", [lowest_bit_flips, does_nothing])
 def test_a_timed_product_is_verified(instead):
     with pytest.raises(Failure, match="differ from the first result"):
-        throughput(during=Mishap("mm", instead, at=20))
+        throughput(during=FaultyCall("mm", instead, at=20))
 
 
 @pytest.mark.parametrize("instead", [lowest_bit_flips, does_nothing])
 def test_a_pass_through_memory_is_verified(instead):
-    with pytest.raises(Failure, match="through the memory of cpu came back changed"), Mishap("add", instead, at=6):
+    with pytest.raises(Failure, match="through the memory of cpu came back changed"), FaultyCall("add", instead, at=6):
         streams.memory_bandwidth(open_backend("cpu"), 0)
 
 
 @pytest.mark.parametrize("instead", [lowest_bit_flips, does_nothing])
 @pytest.mark.parametrize("at", [3, 4], ids=["to the device", "to the host"])
 def test_a_copy_is_verified(instead, at):
-    with pytest.raises(Failure, match="to cpu and back came back changed"), Mishap("copy_", instead, at):
+    with pytest.raises(Failure, match="to cpu and back came back changed"), FaultyCall("copy_", instead, at):
         streams.transfer_rates(open_backend("cpu"), 0)
 
 
@@ -112,8 +112,8 @@ def test_the_largest_product_is_within_its_limit_in_every_precision():
     backend = open_backend("cuda")
     for name in filter(backend.native, PRECISIONS):
         with backend.float32(fast=name == "tf32"):
-            large = products.Products(backend, PRECISIONS[name], 8192, 0)
-            large.bare()
+            large = products.VerifiedProducts(backend, PRECISIONS[name], 8192, 0)
+            large.time_burst()
         assert large.count == products.BURST
         del large
         torch.cuda.empty_cache()

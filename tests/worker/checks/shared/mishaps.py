@@ -11,16 +11,16 @@ from runner.worker.pytorch.modes import Ops
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    monkeypatch.setattr(products, "LARGEST", products.SMALLEST)
-    monkeypatch.setattr(pacing, "HOST_BYTES", 2**20)
+    monkeypatch.setattr(products, "MAX_SIZE", products.MIN_SIZE)
+    monkeypatch.setattr(pacing, "MAX_HOST_BYTES", 2**20)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # threads that wait for one another make tiny ops slow on a busy machine
     yield
     torch.set_num_threads(threads)
 
 
-class Mishap(Ops):
-    """Call number `at` of an op, or each from then on if `lasting`, goes to `instead(op, args, kwargs)`."""
+class FaultyCall(Ops):
+    """Replaces call number `at` of an op by `instead(op, args, kwargs)`, and all later calls too if `lasting`."""
 
     def __init__(self, name, instead, at=1, lasting=False):
         self.calls = 0
