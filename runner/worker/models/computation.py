@@ -16,7 +16,9 @@ from runner.core.trusted import trusted
 from runner.worker.models.inputs import Arguments, built
 from runner.worker.models.outputs import select_outputs
 
+# An empty attribute of one of these types is made anew, which is faster than a deep copy.
 EMPTIED = (dict, OrderedDict, set)
+# An attribute of one of these types is known to allow a deep copy.
 COPYABLE = (dict, set, list, tuple, int, float, str, type(None), type, FunctionType, nn.Module)
 Convert = Callable[[Tensor], Tensor]
 
@@ -40,7 +42,7 @@ class Computation:
 
     @staticmethod
     def of_call(name: str, function: Callable[..., Any], inputs: Arguments) -> "Computation":
-        """The call of any function on these inputs, which are on the CPU."""
+        """Returns the call of any function on these inputs, which are on the CPU."""
         return Computation(name, function if isinstance(function, nn.Module) else _Function(function), inputs)
 
     @trusted()
@@ -54,7 +56,7 @@ class Computation:
         return inputs.map(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor)
 
     def results(self, module: nn.Module, inputs: Arguments) -> dict[str, Tensor]:
-        """Call a copy of the model, and pick out the tensors to compare."""
+        """Calls `module`, a copy of the model, and returns the tensors to compare, by name."""
         try:
             found = select_outputs(inputs.call(module), self.output)
         except NotImplementedError as error:
@@ -70,7 +72,10 @@ class Computation:
 
     @trusted()
     def converted(self, convert: Convert, attributes: Convert | None = None) -> nn.Module:
-        """A copy whose parameters and buffers are made by `convert`, and its other tensors by `attributes` if given."""
+        """Returns a copy of `held` with each tensor passed through `convert`.
+
+        If `attributes` is given, it converts the tensors that are neither parameters nor buffers.
+        """
         memo: dict[int, Any] = {}
         for parameter in self.held.parameters():
             twin = memo[id(parameter)] = nn.Parameter(convert(parameter.detach()), parameter.requires_grad)
@@ -104,7 +109,7 @@ class _Function(nn.Module):
 
 
 def _is_packed(value: Any) -> bool:
-    """Quantised weights, which nothing changes, and which a copy would unpack and pack again."""
+    """Packed quantised weights are shared: nothing changes them, and a copy would unpack and pack them again."""
     return isinstance(value, torch.ScriptObject) and hasattr(value, "unpack")
 
 

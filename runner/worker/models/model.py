@@ -29,9 +29,9 @@ ModelType = TypeVar("ModelType", bound="Model")
 class Model(Computation):
     """A suite's model: a computation that can also be copied to the target."""
 
-    pretrained: bool = False  # from transformers, so its user does not choose which parameters it has
+    pretrained: bool = False  # it comes from transformers, so its user did not choose its parameters
     feed: Feed | None = None  # makes the inputs of a model of transformers, where the suite gives none
-    spread: bool = False  # over all the devices of the target's kind
+    spread: bool = False  # its layers are spread over all the devices of the target's type
     lender: Lender = field(default_factory=Lender, repr=False)
     dropout: dict[tuple[str, str], float] = field(default_factory=dict)  # the rates set to 0, by module and attribute
 
@@ -48,8 +48,13 @@ class Model(Computation):
         return self.held if all(t.dtype is torch.float32 for t in floats) else self.copy()
 
     @property
+    def is_trainable(self) -> bool:
+        """Whether any of its parameters requires a gradient."""
+        return any(parameter.requires_grad for parameter in self.held.parameters())
+
+    @property
     def dtype(self) -> torch.dtype:
-        """That of most of its weights."""
+        """The dtype of most of its weights."""
         return main_dtype(self.held.parameters())
 
     @trusted()
@@ -63,18 +68,18 @@ class Model(Computation):
         return self.feed.without_padding(found, inputs) if self.feed else found
 
     def outputs(self, module: nn.Module, inputs: Arguments) -> dict[str, Tensor]:
-        """Those of its results that are float or complex."""
+        """Calls a copy of the model, and returns its float and complex results."""
         floats = split_outputs(self.results(module, inputs))[0]
         if not any(tensor.numel() for tensor in floats.values()):
             raise ValueError(f"model {self.name!r} returns no float tensor, so there is nothing to compare")
         return floats
 
     def on(self, backend: Backend) -> nn.Module:
-        """A float32 copy on the device."""
+        """Returns a float32 copy on the device."""
         return backend.place(self._cast(torch.float32, backend.device, Tensor.clone))
 
     def borrowed(self, backend: Backend, dtype: torch.dtype) -> nn.Module:
-        """A copy on the device that may share its weights with `held`. After it has run, call `lender.take_back`."""
+        """Returns a copy on the device that may share weights with `held`. Afterwards, call `lender.take_back`."""
         if self.pretrained and dtype is self.dtype:  # what transformers keeps in float32 stays so, as it does in use
             module = self.converted(self.lender.lend)
         else:
@@ -82,14 +87,14 @@ class Model(Computation):
         return spread(backend, module) if self.spread else backend.place(module)
 
     def copy(self) -> nn.Module:
-        """A float32 copy on the CPU."""
+        """Returns a float32 copy on the CPU."""
         return self._cast(torch.float32, torch.device("cpu"), Tensor.clone)
 
     def _cast(self, dtype: torch.dtype, device: torch.device, unchanged: Convert) -> nn.Module:
         def convert(tensor: Tensor) -> Tensor:
             same = tensor.dtype is dtype or not tensor.is_floating_point()
             result = unchanged(tensor) if same else tensor.to(dtype)
-            return result.to(device) if is_large(result) else result  # at once, so the host never has them all
+            return result.to(device) if is_large(result) else result  # the host then never holds them all
 
         return CASTS[dtype](self.converted(convert, Tensor.clone))
 

@@ -63,7 +63,7 @@ class Recording:
     @trusted()
     def _compare_and_record(self, ctx: Context, options: dict[str, Any]) -> None:
         model = self._model_to_trace(options)
-        gradients = self.keeps == "gradients" and any(p.requires_grad for p in model.held.parameters())
+        gradients = self.keeps == "gradients" and model.is_trainable
         case = CaseDescription(case=self.case, keeps=self.keeps, given=_describe_inputs(options["model"], model))
         trace = None
         if self.against:

@@ -37,7 +37,7 @@ def compile_(
     ctx.report(compiler=settings.compiler)
     if dtype == "tf32":
         ctx.backend.require_tf32()
-    trainable = any(parameter.requires_grad for parameter in model.held.parameters())
+    trainable = model.is_trainable
     base = PassOptions(PRECISIONS[dtype], gradients=trainable)
     returns_floats = bool(run_pass(ctx.backend, model, base, 0).outputs)
     base = replace(base, gradients=trainable and returns_floats)

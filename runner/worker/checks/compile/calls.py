@@ -16,7 +16,7 @@ from runner.worker.pytorch import compat
 from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.pytorch.flags import preserved_flags
 from runner.worker.verify.compare import compare, differing
-from runner.worker.verify.float64 import Pass, PassOptions, in_float64
+from runner.worker.verify.float64 import Float64Pass, Pass, PassOptions, in_float64
 from runner.worker.verify.whole_pass import SEEDS_TO_TRY
 
 WEIGHT_FACTOR = 0.9  # To imitate an optimizer's step between two calls, each weight is multiplied by this.
@@ -134,7 +134,7 @@ def rehearse(model: Model, variation: Variation, earlier: tuple[Variation, ...] 
     return replace(call, overwritten_inputs=frozenset(int(name.removeprefix(CHANGED_INPUT)) for name in changed))
 
 
-def is_random(model: Model, first: Pass | None = None) -> bool:
+def is_random(model: Model, first: Float64Pass | None = None) -> bool:
     """Returns whether the float outputs depend on torch's seed. `first` is a float64 pass, if one was made already."""
     first = first or in_float64(model, FP32_WITH_GRADIENTS)
     if not first.drew_random_numbers or not first.outputs or _has_nan(first):

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from runner.worker.pytorch import compat
-from runner.worker.verify.float64 import NON_SMOOTH, PICKING, Decisions
+from runner.worker.verify.float64 import INDEX_FUNCTIONS, NON_SMOOTH, Decisions
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def _expose(node: Node, inputs: "_ExtraOutputs", indices: "_ExtraOutputs") -> _N
             inputs.add(arg, _example(arg))
     result = _example(node)
     picked = result[-1] if isinstance(result, tuple) else result
-    picks_indices = name in PICKING and isinstance(picked, Tensor) and picked.dtype is torch.int64
+    picks_indices = name in INDEX_FUNCTIONS and isinstance(picked, Tensor) and picked.dtype is torch.int64
     if picks_indices:
         with node.graph.inserting_before(node.next):
             source = node if picked is result else node.graph.call_function(operator.getitem, (node, 1))

@@ -23,10 +23,10 @@ from runner.worker.verify.model import (
     fp16_overflow,
     judge_with_decisions,
     measure_to_report,
+    record_decisions,
     require_autocast,
     run_observed,
     why_pass_is_inconclusive,
-    with_decisions,
 )
 from runner.worker.verify.whole_pass import Limits, judge_pass
 
@@ -74,7 +74,7 @@ class CallSequence(ExitStack):
                 eager = run_observed(backend, call, options)
         except Skip as unsupported:
             raise NotTried(str(unsupported)) from None
-        return with_decisions(backend, call, options, eager) if eager.decisions is None else eager
+        return record_decisions(backend, call, options, eager) if eager.decisions is None else eager
 
     def _compile_again(self, decisions: Decisions | None = None) -> None:
         """Replaces the compiled copy by a new one that has had no calls."""
@@ -100,7 +100,7 @@ class CallSequence(ExitStack):
         gradients = {name: g for name, g in actual.gradients.items() if name in eager.gradients or size_of(g).peak}
         actual = replace(actual, gradients=gradients, padding=eager.padding, arithmetic=eager.arithmetic)
         recorded = self._compiler.decisions
-        decisions = recorded.fetched() if recorded else eager.decisions
+        decisions = recorded.on_cpu() if recorded else eager.decisions
         comparison = judge_pass(call, options, replace(actual, decisions=decisions), limits)
         if comparison.mismatches:
             self._require_eager_right(call, eager, limits, where)
@@ -116,7 +116,7 @@ class CallSequence(ExitStack):
         self._compile_again(decisions)
         for call, scale in self._history:
             self._run(call, scale)
-        return decisions.fetched()
+        return decisions.on_cpu()
 
     def _require_eager_right(self, call: ModelAtCall, eager: Pass, limits: Limits, where: str) -> None:
         """Fails the case if the eager model is wrong too, with two exceptions that raise `NotTried`.
@@ -128,7 +128,7 @@ class CallSequence(ExitStack):
         if not comparison.mismatches:
             return
         unsuitable = NotTried(f"eager does not match float64 either: {comparison.worst}")
-        if limits.own:
+        if limits.from_suite:
             comparison = judge_with_decisions(backend, call, options, eager, Limits.for_model(call, options))
             if not comparison.mismatches:
                 raise unsuitable

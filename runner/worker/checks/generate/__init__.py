@@ -21,10 +21,9 @@ from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.verify.compare import Comparison, Measure, size_of
 from runner.worker.verify.float64 import Pass, PassOptions
 from runner.worker.verify.model import (
-    MAX_NAMED,
     CheckOptions,
     PassObserver,
-    measure_to_report,
+    report_error,
     require_supported,
     run_pass,
     same_outputs,
@@ -40,10 +39,8 @@ def generate(
 ) -> Values:
     """Decodes greedily on the target, and compares each step with float64 on the CPU, given the same tokens."""
     options = DecodingOptions(PRECISIONS[dtype])
-    if dtype == "tf32":
-        ctx.backend.require_tf32()
-    decoding = decoding_of(model, new_tokens)
     require_supported(ctx.backend, model, options)
+    decoding = decoding_of(model, new_tokens)
     if unused := _unused_inputs(model, decoding):
         ctx.warn(f"`generate` does not use the input {', '.join(unused)}, so what reads it is not checked")
     modes: tuple[DecodingMode, ...] = (DecodingMode.ALONE, DecodingMode.UNCACHED)
@@ -86,23 +83,21 @@ def _decode_on_target(
     decoding = replace(decoding, mode=modes[0], at_each_step=backend.synchronize)
 
     progress.stage("decoding, with each op checked")
-    observed = run_pass(backend, decoding, options, whole=lambda: observer)
+    observed = run_pass(backend, decoding, options, around_pass=lambda: observer)
     plain, tokens_per_second = _run_timed(backend, decoding, options)
     observer.same_bits = same_outputs(plain, observed)
     del observed
     tokens = CHOSEN_TOKENS[model] = (plain.discrete or {})[TOKENS]
     ctx.report(tokens_per_second=tokens_per_second, **_token_values(model, decoding, tokens))
-    if model.spread:
-        ctx.report(devices=sorted(str(device) for device in observer.devices if device.type == backend.device.type))
-    if faults := observer.report(ctx, model):
+    if faults := observer.report_ops(ctx, model):
         raise Failure(faults)
 
     progress.stage("decoding each prompt alone, and without the cache")
     forced = decoding.forced_to(tokens)
     logits = dict(plain.outputs)
     for mode in modes[1:]:
-        logits |= run_pass(backend, replace(forced, mode=mode), options, whole=lambda: observer).outputs
-    if faults := observer.report(ctx, model):
+        logits |= run_pass(backend, replace(forced, mode=mode), options, around_pass=lambda: observer).outputs
+    if faults := observer.report_ops(ctx, model):
         raise Failure(faults)
     actual = replace(plain, outputs=logits, discrete=None, buffers=None, repeats=observer.same_bits)
     return Generation(backend, options, forced, forced.as_reference(*modes), modes, actual)
@@ -151,7 +146,7 @@ def _judge(ctx: Context, generation: Generation, observer: PassObserver) -> Comp
     limits = replace(
         Limits.for_model(generation.reference, options, tolerance),
         rounding=RoundingExceptPositions,
-        in_advance=not observer.compared and options.precision.name != "fp32",
+        always_simulate=not observer.compared and options.precision.name != "fp32",
     )
     ctx.report(**generation.statistics(), first_divergence=None)
     if options.precision.limit > FLOAT64_LIMIT or tolerance is not None:  # Such limits could hide a bug in the code.
@@ -165,10 +160,6 @@ def _judge(ctx: Context, generation: Generation, observer: PassObserver) -> Comp
     if wrong_token := generation.wrong_token():
         raise Failure(wrong_token)
 
-    reported = measure_to_report(comparison, actual)
-    if observer.compared and not reported.elements:
-        reported = observer.closest
-    too_loose = [measure.name for measure in comparison.measures if measure.inconclusive]
-    ctx.report(error=reported.error, limit=reported.limit, too_loose=too_loose[: 4 * MAX_NAMED])
+    report_error(ctx, comparison, actual, observer)
     skip_if_digits_are_lost(generation.reference, options, actual, comparison)
     return comparison

@@ -14,7 +14,7 @@ from runner.worker.models.prompts import context_of
 from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.verify.compare import Comparison, Measure, measure
 from runner.worker.verify.float64 import Pass, PassOptions, float64_reference
-from runner.worker.verify.model import with_decisions
+from runner.worker.verify.model import record_decisions
 from runner.worker.verify.whole_pass import Limits, judge_pass
 
 # Two float64 results are compared under this limit. A smaller difference would not show in any dtype.
@@ -55,13 +55,13 @@ class Generation:
         `mismatches_in_float64`, that this decoding agrees with the reference.
         """
         uncached = replace(self.forced, mode=DecodingMode.UNCACHED)
-        if not with_decisions(self.backend, uncached, self.options, self.actual).decisions:
+        if not record_decisions(self.backend, uncached, self.options, self.actual).decisions:
             return comparison
         measures = {each.name: each for each in comparison.measures}
         for mode in self.failing_modes(comparison):
             decoding = replace(self.forced, mode=mode)
             actual = replace(self.actual, outputs=self._logits(mode))
-            actual = with_decisions(self.backend, decoding, self.options, actual)
+            actual = record_decisions(self.backend, decoding, self.options, actual)
             again = judge_pass(decoding, self.options, actual, limits)
             measures |= {each.name: each for each in again.measures}
             if not again.ok:

@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from runner.accelerators.arithmetic import IEEE, Arithmetic
-from runner.worker.pytorch.compat import storage_key
+from runner.worker.pytorch.compat import OpOverload, storage_key
 from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.pytorch.modes import Run, tensors_in
-from runner.worker.verify.float64 import ROUNDING, Decisions, Lazy, PassOptions, Rounding
+from runner.worker.verify.float64 import ROUNDING_FUNCTIONS, Decisions, Lazy, PassOptions, Rounding
 
 
 class RoundingExceptPositions(Rounding):
@@ -28,7 +28,7 @@ class RoundingExceptPositions(Rounding):
         self._for_positions = Rounding(replace(options, precision=precision), draw, arithmetic)
         self._from_weights: set[int] = set()  # the storages whose values depend on a weight
 
-    def run(self, compute: Run, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, compute: Run, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         from_weights = any(map(self._depends_on_weight, tensors_in(args)))
         run = super().run if from_weights else self._for_positions.run
         result = run(compute, op, args, kwargs)
@@ -50,7 +50,7 @@ class _DecisionsExceptPositions(Decisions):
 
     def record(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         key = self._key(function, args, kwargs)
-        if key and key[0] in ("long", "int", *ROUNDING) and args[0].itemsize < 4:
+        if key and key[0] in ("long", "int", *ROUNDING_FUNCTIONS) and args[0].itemsize < 4:
             return function(*args, **kwargs)
         return super().record(function, args, kwargs)
 

@@ -21,7 +21,7 @@ from runner.core.trusted import trusted
 from runner.worker.models.model import Model
 from runner.worker.models.on_host import on_host
 from runner.worker.pytorch import compat
-from runner.worker.pytorch.compat import tree_leaves
+from runner.worker.pytorch.compat import OpOverload, tree_leaves
 from runner.worker.pytorch.modes import Calls, Ops, tensors_in
 
 # These methods hand a tensor's values to Python without running any op.
@@ -76,7 +76,7 @@ def require_capturable(model: Model) -> None:
             raise failure(f"`{last_called}`")
         return function(*args, **kwargs)
 
-    def on_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def on_op(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__
         if any_dependent(_read_by_host(name, args, kwargs)):
             how = "mask indexing" if name.startswith("index") else f"aten.{name}"
@@ -95,7 +95,7 @@ def first_upload(work: Callable[[], object]) -> str | None:
     """Returns the line at which `work` first copies from pageable host memory, as `torch.tensor` on a device does."""
     line = None
 
-    def on_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def on_op(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nonlocal line
         result = op(*args, **kwargs)
         name = op.overloadpacket.__name__

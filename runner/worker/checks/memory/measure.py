@@ -13,7 +13,7 @@ from runner.worker.checks.memory.estimate import Estimate
 from runner.worker.checks.shared.training import densify_gradients, training_settings
 from runner.worker.models.model import Model
 from runner.worker.models.outputs import split_outputs
-from runner.worker.pytorch.compat import tree_leaves
+from runner.worker.pytorch.compat import OpOverload, tree_leaves
 from runner.worker.pytorch.modes import Ops
 from runner.worker.verify.float64 import PassOptions, loss_weights, weighted_loss
 from runner.worker.verify.model import autocast_for
@@ -37,7 +37,7 @@ class LiveTensors:
         self._backend = backend
         self._sizes: dict[int, int] = {}
 
-    def count_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def count_op(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         given = self._storages((args, kwargs))
         for key, storage in self._storages(result).items():

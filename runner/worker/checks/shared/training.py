@@ -15,7 +15,7 @@ from runner.worker.verify.model import require_autocast
 
 def training_options(backend: Backend, model: Model, dtype: str) -> PassOptions:
     """Returns the options of a training pass in `dtype`. Raises if the model or the device cannot be trained so."""
-    if not any(parameter.requires_grad for parameter in model.held.parameters()):
+    if not model.is_trainable:
         raise ValueError(f"model {model.name!r} has no trainable parameter, so there is nothing to train")
     precision = PRECISIONS[backend.half() if dtype == "mixed" else dtype]
     options = PassOptions(precision, gradients=True, autocast=dtype != "fp32")

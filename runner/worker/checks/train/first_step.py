@@ -51,8 +51,8 @@ def first_step(trainer: Trainer, model: Model, options: PassOptions, observer: P
         outputs,
         gradients,
         buffers=changed_buffers(trainer.module, buffers_before),
-        decisions=decisions.fetched(),
+        decisions=decisions.on_cpu(),
         loss_scale=trainer.loss_scale / abs(weight),
         arithmetic=arithmetic_of(trainer.backend, options),
     )
-    return step, observer.noted_in(result)
+    return step, observer.annotate(result)

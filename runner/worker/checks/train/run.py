@@ -13,9 +13,9 @@ from runner.worker.checks.train.trainer import MAX_SKIPPED_STEPS, Trainer
 from runner.worker.checks.train.updates import (
     State,
     after_own_writes,
-    noting_writes,
-    put_back,
+    recording_writes,
     require_update,
+    restore_weights,
     states,
     unmoved,
 )
@@ -44,7 +44,9 @@ class TrainingRun:
         trainer, total = self.trainer, epochs * steps
         start = states(trainer)
         initial_loss = trainer.evaluate(steps)
-        put_back(trainer, start)  # A forward pass may write to a weight, and the reference starts from the originals.
+        restore_weights(
+            trainer, start
+        )  # A forward pass may write to a weight, and the reference starts from the originals.
         restore_state = trainer.save_state()
         self.ctx.report(initial_loss=initial_loss, learning_rate=trainer.rate)
 
@@ -61,7 +63,7 @@ class TrainingRun:
                 if observer.compared and (number == 1 or self.check_options.ops == "all"):
                     checks.enter_context(observer)
                 self._later_step(number % steps)
-        if faults := observer.report(self.ctx, self.model):
+        if faults := observer.report_ops(self.ctx, self.model):
             raise Failure(f"a later step differs from float64 on the CPU:\n{faults}")
 
         unmoved_names = unmoved(trainer, start)
@@ -83,7 +85,7 @@ class TrainingRun:
 
     @contextmanager
     def _checking_update(self, before: dict[str, State], which: str) -> Iterator[None]:
-        with noting_writes(self.trainer, before) as written:
+        with recording_writes(self.trainer, before) as written:
             yield
         require_update(self.trainer, after_own_writes(self.trainer, self.model, before, written), which)
 

@@ -49,7 +49,7 @@ def states(trainer: Trainer) -> dict[str, State]:
 
 
 @contextmanager
-def noting_writes(trainer: Trainer, before: dict[str, State]) -> Iterator[dict[str, Tensor]]:
+def recording_writes(trainer: Trainer, before: dict[str, State]) -> Iterator[dict[str, Tensor]]:
     """Yields a dict that collects the weights that changed during a step, before the optimizer ran."""
     written: dict[str, Tensor] = {}
 
@@ -88,7 +88,7 @@ def after_own_writes(
 
 @trusted()
 @torch.no_grad()
-def put_back(trainer: Trainer, start: dict[str, State]) -> None:
+def restore_weights(trainer: Trainer, start: dict[str, State]) -> None:
     """Restores the weights that differ from those in `start`."""
     for name, parameter in trainer.parameters.items():
         if not same_bits(_copy(parameter), start[name].weight):

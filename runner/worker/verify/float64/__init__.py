@@ -1,11 +1,17 @@
 """Runs a whole function or model in float64 on the CPU, exactly or with simulated rounding."""
 
-from runner.worker.verify.float64.decisions import INPUT_OF, NON_SMOOTH, PICKING, ROUNDING, Decisions, DivergedInputs
+from runner.worker.verify.float64.decisions import (
+    INDEX_FUNCTIONS,
+    INPUT_OF,
+    NON_SMOOTH,
+    ROUNDING_FUNCTIONS,
+    Decisions,
+    DivergedInputs,
+)
 from runner.worker.verify.float64.heap import keep_heap, trim_heap
 from runner.worker.verify.float64.lazy import Deferred, Lazy
 from runner.worker.verify.float64.passes import (
     BUFFER,
-    DECISION_SLACK,
     ContextFactory,
     DeviceUse,
     Float64Pass,
@@ -24,12 +30,11 @@ from runner.worker.verify.float64.rounding import Rounding
 
 __all__ = [
     "BUFFER",
-    "DECISION_SLACK",
     "HALVES",
+    "INDEX_FUNCTIONS",
     "INPUT_OF",
     "NON_SMOOTH",
-    "PICKING",
-    "ROUNDING",
+    "ROUNDING_FUNCTIONS",
     "ContextFactory",
     "Decisions",
     "Deferred",

@@ -26,7 +26,7 @@ from runner.worker.verify.float64.signs import VECTORS, vectors_of, with_signs_o
 
 POOLS = [f"{kind}max_pool{n}d{more}" for kind in ("", "adaptive_") for n in (1, 2, 3) for more in ("", "_with_indices")]
 # These functions pick indices. Each has the position of its argument `dim`, and whether it picks the largest first.
-PICKING = {
+INDEX_FUNCTIONS = {
     "topk": (2, True),
     "sort": (1, False),
     "argsort": (1, False),
@@ -35,12 +35,12 @@ PICKING = {
     "min": (1, False),
     "argmin": (1, False),
 }
-ROUNDING = ("round", "floor", "ceil", "trunc", "sign")
+ROUNDING_FUNCTIONS = ("round", "floor", "ceil", "trunc", "sign")
 # A flip in these functions changes a value or an index, so it matters even in a pass without gradients.
 DISCONTINUOUS = frozenset(
     [
-        *PICKING,
-        *ROUNDING,
+        *INDEX_FUNCTIONS,
+        *ROUNDING_FUNCTIONS,
         *(name for name in POOLS if name.endswith("indices")),
         *("median", "kthvalue", "gt", "ge", "lt", "le", "eq", "ne", "long", "int", "bucketize", "searchsorted"),
     ]
@@ -116,14 +116,14 @@ class Decisions:
         result = function(*args, **kwargs)
         indices = result[-1] if isinstance(result, tuple) else result
         with trusted():
-            if name in PICKING and isinstance(indices, Tensor) and indices.dtype is torch.int64:
+            if name in INDEX_FUNCTIONS and isinstance(indices, Tensor) and indices.dtype is torch.int64:
                 tensors.append(indices.clone())
             if name in VECTORS:
                 tensors = [vectors_of(name, result).detach().clone()]
         self._recorded[key].append(tensors)
         return result
 
-    def fetched(self) -> "Decisions":
+    def on_cpu(self) -> "Decisions":
         """Moves the record from the device to the CPU, and returns it."""
         for calls in self._recorded.values():
             calls[:] = [[tensor.cpu() for tensor in tensors] for tensors in calls]
@@ -198,7 +198,7 @@ class Decisions:
 
         if isinstance(followed, tuple):
             return type(followed)([_with_own_values(*pair) for pair in zip(followed, own, strict=True)])
-        result = followed if name in ROUNDING else _with_own_values(followed, own)
+        result = followed if name in ROUNDING_FUNCTIONS else _with_own_values(followed, own)
         works_in_place = own is own_args[0]
         return args[0].copy_(result) if works_in_place else result
 
@@ -232,7 +232,9 @@ def _scale_of(values: Tensor) -> Tensor | float:
 def _decision_differs(name: str, followed: Any, own: Any) -> bool:
     """Returns whether following the target has changed an index, a mask or a rounded value."""
     pairs = zip(followed, own, strict=True) if isinstance(own, tuple) else [(followed, own)]
-    return any(isinstance(a, Tensor) and (name in ROUNDING or not _is_float(a)) and not a.equal(b) for a, b in pairs)
+    return any(
+        isinstance(a, Tensor) and (name in ROUNDING_FUNCTIONS or not _is_float(a)) and not a.equal(b) for a, b in pairs
+    )
 
 
 def _inputs_if_far_apart(
@@ -254,7 +256,7 @@ def _with_ties_broken(
     name: str, values: Tensor, picked: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Tensor:
     """Gives the elements that the target picked a tiny lead, so that they win ties. No other pick changes."""
-    dim_position, largest_first = PICKING[name]
+    dim_position, largest_first = INDEX_FUNCTIONS[name]
     ranks_many = name in ("topk", "sort", "argsort")
     dim = -1 if ranks_many else None
     dim = kwargs.get("dim", args[dim_position] if args[dim_position:] else dim)

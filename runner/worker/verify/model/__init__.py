@@ -1,6 +1,6 @@
 """Verifies a suite's model on the target. `verdict.py` has the steps in order."""
 
-from runner.worker.verify.model.gradients import MAX_NAMED, gradient_values, missing_gradients
+from runner.worker.verify.model.gradients import gradient_values, missing_gradients
 from runner.worker.verify.model.inconclusive import (
     measure_to_report,
     skip_if_digits_are_lost,
@@ -11,9 +11,9 @@ from runner.worker.verify.model.inconclusive import (
 from runner.worker.verify.model.observer import (
     PassObserver,
     judge_with_decisions,
+    record_decisions,
     run_observed,
     same_outputs,
-    with_decisions,
 )
 from runner.worker.verify.model.on_target import (
     arithmetic_of,
@@ -26,10 +26,9 @@ from runner.worker.verify.model.on_target import (
     unrepeated_nan,
 )
 from runner.worker.verify.model.overflow import fp16_overflow
-from runner.worker.verify.model.verdict import CheckOptions, run_model, verify_pass
+from runner.worker.verify.model.verdict import CheckOptions, report_error, run_model, verify_pass
 
 __all__ = [
-    "MAX_NAMED",
     "CheckOptions",
     "PassObserver",
     "arithmetic_of",
@@ -41,6 +40,8 @@ __all__ = [
     "measure_to_report",
     "missing_gradients",
     "on_device",
+    "record_decisions",
+    "report_error",
     "require_autocast",
     "require_supported",
     "run_model",
@@ -53,5 +54,4 @@ __all__ = [
     "verify_pass",
     "why_ops_are_inconclusive",
     "why_pass_is_inconclusive",
-    "with_decisions",
 ]

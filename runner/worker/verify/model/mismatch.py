@@ -37,7 +37,7 @@ def explain_mismatch(
     # Blame goes by the default limits, as a suite's own tolerance may be too tight for any machine.
     def is_right(result: Pass) -> bool:
         limits = Limits.for_model(model, options, None)
-        return judge_with_decisions(ctx.backend, model, options, observer.noted_in(result), limits, other).ok
+        return judge_with_decisions(ctx.backend, model, options, observer.annotate(result), limits, other).ok
 
     lines = [str(comparison), location.text]
     if location.overflows:

@@ -97,12 +97,14 @@ class PassObserver(OpChecker):
         finally:
             self._forward_on = None
 
-    def report(self, ctx: Context, model: Model) -> str:
+    def report_ops(self, ctx: Context, model: Model) -> str:
         """Reports what the op checker found. Returns the message of the failure, which is empty if no op was wrong."""
         ctx.report(same_bits=self.same_bits)
+        if model.spread:
+            ctx.report(devices=sorted(str(device) for device in self.devices if device.type == ctx.backend.device.type))
         return report_ops(ctx, model.name, self)
 
-    def noted_in(self, result: Pass) -> Pass:
+    def annotate(self, result: Pass) -> Pass:
         """Returns the pass with the dtypes, the padding and the arithmetic that were observed."""
         arithmetic = replace(result.arithmetic, tanh_gelu=self.fused_gelu)
         return replace(result, dtypes=frozenset(self.dtypes), padding=tuple(self.padding), arithmetic=arithmetic)
@@ -149,7 +151,13 @@ def run_observed(backend: Backend, model: Model, options: PassOptions, observer:
     def observe(scale: float) -> Pass:
         progress.stage("checking each op")
         return run_pass(
-            backend, model, options, scale, whole=around_pass, forward=around_forward, fetch_gradients=False
+            backend,
+            model,
+            options,
+            scale,
+            around_pass=around_pass,
+            around_forward=around_forward,
+            fetch_gradients=False,
         )
 
     # A large model is observed first, before the plain pass's gradients take up memory. In fp16 it cannot be, since the
@@ -162,13 +170,13 @@ def run_observed(backend: Backend, model: Model, options: PassOptions, observer:
     observed = observed or observe(plain.loss_scale)
 
     observer.same_bits = same_outputs(plain, observed)
-    plain = replace(observer.noted_in(plain), repeats=observer.same_bits, device_use=observer.device_use)
+    plain = replace(observer.annotate(plain), repeats=observer.same_bits, device_use=observer.device_use)
     if records_decisions and (options.gradients or not decisions):
-        return replace(plain, decisions=decisions.fetched())
-    return with_decisions(backend, model, options, plain) if options.gradients else plain
+        return replace(plain, decisions=decisions.on_cpu())
+    return record_decisions(backend, model, options, plain) if options.gradients else plain
 
 
-def with_decisions(backend: Backend, model: Model, options: PassOptions, result: Pass) -> Pass:
+def record_decisions(backend: Backend, model: Model, options: PassOptions, result: Pass) -> Pass:
     """Runs the model again to record its discrete decisions, and returns `result` with them.
 
     If that run gives other outputs, its integer outputs are taken too, as they are the ones that fit its decisions.
@@ -176,9 +184,11 @@ def with_decisions(backend: Backend, model: Model, options: PassOptions, result:
     decisions = options.decisions(is_scripted(model.held))
     record_pass, record_forward = _recorders(decisions)
     scale = result.loss_scale if decisions.of_ops else 0  # only ATen ops take decisions in the backward call
-    again = run_pass(backend, model, options, scale, whole=record_pass, forward=record_forward, fetch_gradients=False)
+    again = run_pass(
+        backend, model, options, scale, around_pass=record_pass, around_forward=record_forward, fetch_gradients=False
+    )
     discrete = result.discrete if result.discrete is None or same_outputs(result, again) else again.discrete
-    return replace(result, decisions=decisions.fetched(), discrete=discrete)
+    return replace(result, decisions=decisions.on_cpu(), discrete=discrete)
 
 
 def judge_with_decisions(
@@ -188,10 +198,10 @@ def judge_with_decisions(
     if actual.decisions is not None:
         return judge_pass(model, options, actual, limits, other)
     comparison = judge_pass(model, options, actual, replace(limits, margin=0), other)
-    if comparison.ok and not limits.in_advance:
+    if comparison.ok and not limits.always_simulate:
         return comparison
     if not comparison.ok:
-        actual = with_decisions(backend, model, options, actual)
+        actual = record_decisions(backend, model, options, actual)
     return judge_pass(model, options, actual, limits, other)
 
 

@@ -65,8 +65,8 @@ def run_pass(
     options: PassOptions,
     scale: float = 1.0,
     *,
-    whole: ContextFactory = nullcontext,
-    forward: ContextFactory = nullcontext,
+    around_pass: ContextFactory = nullcontext,
+    around_forward: ContextFactory = nullcontext,
     wrap: Callable[[nn.Module], Any] = lambda module: module,
     fetch_gradients: bool = True,
     placed: nn.Module | None = None,
@@ -75,8 +75,8 @@ def run_pass(
 
     Args:
         scale: The loss scale. With 0 there is no backward call.
-        whole: A context to enter around the forward and the backward call.
-        forward: A context to enter around the forward call alone.
+        around_pass: A context to enter around the forward and the backward call.
+        around_forward: A context to enter around the forward call alone.
         wrap: Is given the copy, and returns what to call in its place, such as a compiled function.
         fetch_gradients: Whether the result has the gradients. Otherwise they are computed and dropped.
         placed: A copy from `on_device` to use again, where one module is to be called several times.
@@ -86,14 +86,14 @@ def run_pass(
         buffers_before = buffers_of(module)
 
         @contextmanager
-        def around_forward() -> Iterator[None]:
-            with autocast_for(backend, options), forward():
+        def in_forward() -> Iterator[None]:
+            with autocast_for(backend, options), around_forward():
                 yield
 
         unwanted = leaves if options.gradients and not fetch_gradients else {}
-        with whole(), _freeing_large_gradients(unwanted):
+        with around_pass(), _freeing_large_gradients(unwanted):
             backward_scale = scale if options.gradients else 0
-            outputs, discrete = forward_and_backward(model, wrap(module), inputs, backward_scale, around_forward)
+            outputs, discrete = forward_and_backward(model, wrap(module), inputs, backward_scale, in_forward)
         outputs = copied_to_host(backend, outputs, model.spread)
         gradients = {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None and fetch_gradients}
         gradients = copied_to_host(backend, gradients, model.spread)
@@ -149,7 +149,10 @@ def require_autocast(backend: Backend, options: PassOptions) -> None:
 
 
 def require_supported(backend: Backend, model: Model, options: PassOptions) -> None:
-    """Ends the case if a quantised or exported model cannot run on this device or in this dtype, on any machine."""
+    """Ends the case if the device lacks its precision, or a quantised or exported model cannot run that way."""
+    if options.precision.name == "tf32":
+        backend.require_tf32()
+    require_autocast(backend, options)
     if model.builtin:
         return
     if has_packed_weights(model.held) and (backend.device.type != "cpu" or options.precision.name != "fp32"):

@@ -38,7 +38,7 @@ def run_in_other_grad_mode(
     may_drop_padding = any(isinstance(part, torch.nn.TransformerEncoder) for part in model.held.modules())
     around_pass = padding_observer if may_drop_padding else nullcontext()
     try:
-        other = run_pass(ctx.backend, model, flipped, 0, whole=lambda: around_pass, fetch_gradients=False)
+        other = run_pass(ctx.backend, model, flipped, 0, around_pass=lambda: around_pass, fetch_gradients=False)
     except REFUSALS as error:
         mode = other_grad_mode(options)
         if not _would_raise_on_a_healthy_device(ctx, model, flipped, error):
@@ -48,7 +48,7 @@ def run_in_other_grad_mode(
         return None
     if same_outputs(actual, other):
         return None
-    return replace(padding_observer.noted_in(other), discrete=None)
+    return replace(padding_observer.annotate(other), discrete=None)
 
 
 def _would_raise_on_a_healthy_device(ctx: Context, model: Model, options: PassOptions, error: Exception) -> bool:
@@ -68,7 +68,7 @@ def _would_raise_on_a_healthy_device(ctx: Context, model: Model, options: PassOp
             raise
 
     try:
-        run_pass(ctx.backend, model, options, 0, forward=lambda: Ops(run_op), fetch_gradients=False)
+        run_pass(ctx.backend, model, options, 0, around_forward=lambda: Ops(run_op), fetch_gradients=False)
         return False  # the error does not repeat
     except REFUSALS:
         # Autograd refuses an op that has no backward. The CPU cannot confirm that, as it may pick another op.

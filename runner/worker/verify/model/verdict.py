@@ -29,7 +29,7 @@ from runner.worker.verify.model.inconclusive import (
 from runner.worker.verify.model.layers import require_right_layers
 from runner.worker.verify.model.mismatch import explain_mismatch
 from runner.worker.verify.model.observer import PassObserver, judge_with_decisions, run_observed
-from runner.worker.verify.model.on_target import require_autocast, require_supported
+from runner.worker.verify.model.on_target import require_supported
 from runner.worker.verify.model.other_mode import run_in_other_grad_mode
 from runner.worker.verify.whole_pass import Limits, judge_pass
 
@@ -56,18 +56,13 @@ def run_model(
     ctx: Context, model: Model, options: PassOptions, check_options: CheckOptions
 ) -> tuple[Pass, PassObserver]:
     """Runs the model on the target. Returns the plain pass, and the op checker with what it found."""
-    if options.precision.name == "tf32":
-        ctx.backend.require_tf32()
-    require_autocast(ctx.backend, options)
     require_supported(ctx.backend, model, options)
-    if options.gradients and not any(parameter.requires_grad for parameter in model.held.parameters()):
+    if options.gradients and not model.is_trainable:
         why = " (it is frozen or quantised)" if is_scripted(model.held) or has_quantised_weights(model) else ""
         raise ValueError(f"model {model.name!r} has no trainable parameter{why}, so there is no gradient to check")
 
     observer = check_options.observer(ctx, options)
     actual = run_observed(ctx.backend, model, options, observer)
-    if model.spread:
-        ctx.report(devices=sorted(str(device) for device in observer.devices if device.type == ctx.backend.device.type))
     if options.gradients and not actual.outputs:
         raise ValueError(f"model {model.name!r} returns no float tensor, so there is no gradient to check")
     return actual, observer
@@ -82,7 +77,7 @@ def verify_pass(
     _require_right_ops(ctx, model, options, actual, observer, limits)
 
     # If no op was checked, the whole pass is the only evidence, so its limits are settled before its errors are seen.
-    limits = replace(limits, in_advance=not observer.compared and options.precision.name != "fp32")
+    limits = replace(limits, always_simulate=not observer.compared and options.precision.name != "fp32")
     other = run_in_other_grad_mode(ctx, model, options, actual, observer)
     comparison = judge_with_decisions(ctx.backend, model, options, actual, limits, other)
     doubt = why_pass_is_inconclusive(comparison, actual)
@@ -123,7 +118,7 @@ def _require_right_ops(
     ctx: Context, model: Model, options: PassOptions, actual: Pass, observer: PassObserver, limits: Limits
 ) -> None:
     """Fails if the op checker found a wrong op. The message also says how far that has moved the results."""
-    message = observer.report(ctx, model)
+    message = observer.report_ops(ctx, model)
     if not message:
         return
     with suppress(CannotCheck):  # a wrong op fails the case even if the whole model has no reference

@@ -64,7 +64,7 @@ def judge_pass(
     widenable = {}
     for (name, number), measure in measures.items():
         is_whole_tensor = number == 0
-        if limits.margin and not (limits.own and is_whole_tensor):
+        if limits.margin and not (limits.from_suite and is_whole_tensor):
             widenable[name, number] = measure
         else:
             measures[name, number] = _inconclusive_if_far_off(measure, pairs)
@@ -84,7 +84,7 @@ def _measure_all(pairs: TensorPairs, limits: Limits) -> dict[Part, Measure]:
             measures[name, 0] = replace(measure_exactly(found, expected), name=name, elements=expected.numel())
             continue
         tolerance = limits.tolerance
-        if name in pairs.diverged and (limits.own or not limits.margin):
+        if name in pairs.diverged and (limits.from_suite or not limits.margin):
             tolerance = math.inf  # a tolerance that cannot be widened was not meant for values inside the model
         for number, measure in enumerate(measure_each(name, found, expected, tolerance, pairs.sizes.get(source, []))):
             measures[name, number] = measure

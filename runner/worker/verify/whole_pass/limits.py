@@ -45,12 +45,12 @@ class Limits:
 
     tolerance: Tolerance
     margin: float = 0.0  # 0 means that rounding is not simulated
-    in_advance: bool = False  # simulate rounding even if every tensor is within `tolerance`
+    always_simulate: bool = False  # simulate rounding even if every tensor is within `tolerance`
     rounding: type[Rounding] = Rounding
     default: Callable[[Precision], float] | None = None  # gives the tolerance of any precision; None for a suite's own
 
     @property
-    def own(self) -> bool:
+    def from_suite(self) -> bool:
         """Whether `tolerance` is a suite's own."""
         return self.default is None
 
@@ -80,15 +80,15 @@ class Simulation:
 
     def widen(self, measures: dict[Part, Measure]) -> dict[Part, Measure]:
         """Returns the same measures with their final limits."""
-        in_advance = self.limits.in_advance and not self.limits.own
+        always_simulate = self.limits.always_simulate and not self.limits.from_suite
         widest = dict(measures)  # with the limits from all the draws so far
         reported = measures  # with the limits from the first `DRAWS`
         for draw in range(MAX_DRAWS):
             wrong = [measure for measure in widest.values() if not measure.ok]
-            if not _needs_draw(draw, wrong, in_advance):
+            if not _needs_draw(draw, wrong, always_simulate):
                 break
             # Reading a large gradient takes as long as the pass, so later draws read only what is still wrong.
-            reads_all = draw < (DRAWS if in_advance else 1)
+            reads_all = draw < (DRAWS if always_simulate else 1)
             healthy = self._errors_of_draw(draw, widest.values() if reads_all else wrong)
             for (name, number), measure in widest.items():
                 widest[name, number] = self._widened(measure, healthy.get((self.pairs.sources[name], number)))
@@ -136,12 +136,12 @@ class Simulation:
         return {part: error for part, error in errors.items() if math.isfinite(error.l2 + error.peak)}
 
 
-def _needs_draw(draw: int, wrong: list[Measure], in_advance: bool) -> bool:
+def _needs_draw(draw: int, wrong: list[Measure], always_simulate: bool) -> bool:
     """Returns whether the draw of this number could change a verdict or a reported limit."""
     if any(measure.defect for measure in wrong):  # no limit excuses a NaN or a wrong shape
         return False
     if not wrong:  # a draw only ever widens a limit
-        return in_advance and draw < DRAWS
+        return always_simulate and draw < DRAWS
     clearly_wrong = any(m.elements > FEW_ELEMENTS and m.severity > CLEARLY_WRONG for m in wrong)
     return draw < DRAWS or not clearly_wrong
 

@@ -12,7 +12,8 @@ from runner.testing import faulty
 from runner.worker.backends import open_backend
 from runner.worker.checks import kernels
 from runner.worker.checks.kernels.table import Op, Sample
-from tests.worker.checks.kernels.planted import offset, ops_named, replacing, scale, spoiling
+from runner.worker.faults.replacing import replacing
+from tests.worker.checks.kernels.planted import offset, ops_named, scale, spoiling
 
 EXP = Op("exp", torch.exp, [Sample((33, 65))])
 GELU = Op("gelu", torch.nn.functional.gelu, [Sample((33, 65))])
