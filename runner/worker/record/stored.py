@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from runner.core.resources import SCHEMAS
+from runner.core.resources import read_schema
 from runner.report.outputs import DestinationError, why
 from runner.report.records import DESCRIPTION_LIMITS, TENSORS_KEY, TENSORS_LIMITS, files_of, read_description
 from runner.worker.record.sketch import SIDE
@@ -99,7 +99,7 @@ def _validated(description: Any) -> dict[str, Any]:
     version = description.get("format") if isinstance(description, dict) else None
     if type(version) is int and version > FORMAT:
         raise UnusableRecord(f"has format {version}, and this version of runner reads {FORMAT}; upgrade it")
-    schema = json.loads((SCHEMAS / "record.schema.json").read_bytes())
+    schema = read_schema("record")
     for error in Draft202012Validator(schema).iter_errors(description):
         raise ValueError(f"{error.json_path}: {error.message[:100]}")
     return description

@@ -7,5 +7,3 @@ engine then starts a new process, which shrinks the saved call and writes the sc
 from runner.worker.verify.explain.blame import Attribution, find_blame
 from runner.worker.verify.explain.call_site import TORCH_FOLDER, CallSite, CallSites
 from runner.worker.verify.explain.handover import save_call, save_call_for_case
-
-__all__ = ["TORCH_FOLDER", "Attribution", "CallSite", "CallSites", "find_blame", "save_call", "save_call_for_case"]

@@ -27,35 +27,3 @@ from runner.worker.verify.float64.passes import (
 from runner.worker.verify.float64.reference import float64_reference, gradient_check, in_float64
 from runner.worker.verify.float64.requested_dtypes import HALVES, autocast_dtype, coarsest
 from runner.worker.verify.float64.rounding import Rounding
-
-__all__ = [
-    "BUFFER",
-    "HALVES",
-    "INDEX_FUNCTIONS",
-    "INPUT_OF",
-    "NON_SMOOTH",
-    "ROUNDING_FUNCTIONS",
-    "ContextFactory",
-    "Decisions",
-    "Deferred",
-    "DeviceUse",
-    "DivergedInputs",
-    "Float64Pass",
-    "Lazy",
-    "Pass",
-    "PassOptions",
-    "Rounding",
-    "autocast_dtype",
-    "buffers_of",
-    "changed_buffers",
-    "coarsest",
-    "float64_reference",
-    "forward_and_backward",
-    "gradient_check",
-    "in_float64",
-    "keep_heap",
-    "loss_weights",
-    "trainable",
-    "trim_heap",
-    "weighted_loss",
-]

@@ -27,31 +27,3 @@ from runner.worker.verify.model.on_target import (
 )
 from runner.worker.verify.model.overflow import fp16_overflow
 from runner.worker.verify.model.verdict import CheckOptions, report_error, run_model, verify_pass
-
-__all__ = [
-    "CheckOptions",
-    "PassObserver",
-    "arithmetic_of",
-    "autocast_for",
-    "copied_to_host",
-    "fp16_overflow",
-    "gradient_values",
-    "judge_with_decisions",
-    "measure_to_report",
-    "missing_gradients",
-    "on_device",
-    "record_decisions",
-    "report_error",
-    "require_autocast",
-    "require_supported",
-    "run_model",
-    "run_observed",
-    "run_pass",
-    "same_outputs",
-    "skip_if_digits_are_lost",
-    "skip_if_trivial",
-    "unrepeated_nan",
-    "verify_pass",
-    "why_ops_are_inconclusive",
-    "why_pass_is_inconclusive",
-]

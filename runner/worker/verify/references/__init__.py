@@ -5,17 +5,3 @@ from runner.worker.verify.references.definitions.optimizers import adam_update
 from runner.worker.verify.references.definitions.tools import IN_FLOAT32
 from runner.worker.verify.references.lookup import is_quantised_op, reference_of, run_in_float64
 from runner.worker.verify.references.registry import Args, Context, Kwargs, NoReference, Source
-
-__all__ = [
-    "IN_FLOAT32",
-    "Args",
-    "Context",
-    "Kwargs",
-    "NoReference",
-    "Source",
-    "adam_update",
-    "by_definition",
-    "is_quantised_op",
-    "reference_of",
-    "run_in_float64",
-]

@@ -3,5 +3,3 @@
 from runner.worker.verify.whole_pass.judge import SEEDS_TO_TRY, judge_pass
 from runner.worker.verify.whole_pass.limits import Limits
 from runner.worker.verify.whole_pass.pairs import GRADIENT, other_grad_mode
-
-__all__ = ["GRADIENT", "SEEDS_TO_TRY", "Limits", "judge_pass", "other_grad_mode"]

@@ -8,7 +8,7 @@ ill-conditioned the matrix is. Each matrix of a batch has limits of its own.
 For each op, one function yields its conditions. A condition holds if `errors <= Problem.limit * scale` in each element.
 """
 
-from runner.worker.verify.op.linalg import factorisations, least_squares, solvers  # noqa: F401
+from runner.worker.verify.op.linalg import factorisations, least_squares, solvers
 from runner.worker.verify.op.linalg.conditions import CONDITIONS, Problem
 from runner.worker.verify.op.linalg.judge import Residual, residuals_of
 

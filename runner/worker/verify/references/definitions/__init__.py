@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from runner.worker.pytorch.compat import OpOverload, tree_map_only
-from runner.worker.verify.references.definitions import (  # noqa: F401
+from runner.worker.verify.references.definitions import (
     activations,
     attention,
     indexed,
