@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
+# A reason that quotes an error is cut to this many characters.
+MAX_REASON_LENGTH = 160
+
 
 class Cause(Enum):
     """Why a call was not verified. Each value is the text that users see, in which "it" is the op."""
@@ -41,6 +44,11 @@ class WhyNot:
 
     def __str__(self) -> str:
         return self.words or self.cause.value
+
+
+def short_reason(text: str) -> str:
+    """Returns the start of the first line of a text that may quote a long error."""
+    return text.strip().partition("\n")[0][:MAX_REASON_LENGTH]
 
 
 @dataclass(frozen=True)

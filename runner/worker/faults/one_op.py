@@ -9,7 +9,7 @@ from runner.worker.backends import Backend
 from runner.worker.faults.replacing import replacing
 from runner.worker.pytorch.compat import OpOverload
 from runner.worker.pytorch.modes import Ops
-from runner.worker.verify.op import Role, named_results, traits_of
+from runner.worker.verify.op import Role, traits_of
 
 FACTOR = 1.02
 
@@ -22,7 +22,7 @@ def spoiling(wanted: str | None, backend: Callable[[], Backend | None], report: 
         returned, name, info = op(*args, **kwargs), str(op.overloadpacket), traits_of(op)
         if name in seen or wanted not in (None, name) or info.role is not Role.COMPUTES:
             return returned
-        first, target = next(iter(named_results(info, args, kwargs, returned).values()), None), backend()
+        first, target = next(iter(info.results(args, kwargs, returned).values()), None), backend()
         if first is None or target is None or not target.holds(first) or not first.is_floating_point():
             return returned
         if info.name == "_to_copy" and args[0].device != first.device:  # a transfer, which is no op of the model

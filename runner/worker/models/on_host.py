@@ -12,8 +12,8 @@ from runner.worker.models.copies import on_copies
 from runner.worker.pytorch import compat
 from runner.worker.pytorch.flags import preserved_flags
 from runner.worker.pytorch.modes import Calls, Run, unchanged
+from runner.worker.pytorch.tensors import HOST
 
-HOST = torch.device("cpu")
 LEGACY_TYPE = re.compile(r"torch\.\w+\.(\w+Tensor)")  # such as torch.cuda.FloatTensor
 BACKWARDS = (Tensor.backward, torch.autograd.backward)
 

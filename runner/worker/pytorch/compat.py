@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ __all__ = [
     "tree_map_only",
     "without_dispatch_modes",
 ]
+
+TORCH_FOLDER = str(Path(torch.__file__).parent)
 
 # --- The dispatcher
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from runner.worker.verify.compare import as_real
+from runner.worker.pytorch.tensors import as_real
 from runner.worker.verify.float64 import Lazy
 
 SIDE = 8  # A sketch is a square matrix of this size, flattened.

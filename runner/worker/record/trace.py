@@ -20,8 +20,9 @@ from runner.worker.models.outputs import select_outputs, split_outputs
 from runner.worker.pytorch.compat import plain_torch
 from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.pytorch.modes import Run
+from runner.worker.pytorch.tensors import as_real
 from runner.worker.record.sketch import ALWAYS_MASK, checksum_of, hashed_weights, sketch_of
-from runner.worker.verify.compare import as_real, sizes_of
+from runner.worker.verify.compare import sizes_of
 from runner.worker.verify.float64 import Lazy, PassOptions, Rounding, in_float64, loss_weights
 from runner.worker.verify.whole_pass import GRADIENT
 

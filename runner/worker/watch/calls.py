@@ -11,19 +11,11 @@ from torch import Tensor
 
 from runner.core.reasons.excuses import Cause
 from runner.worker.pytorch import compat
-from runner.worker.verify.compare import position, worst
-from runner.worker.verify.op import (
-    CallCheck,
-    OpTraits,
-    Place,
-    Role,
-    Sampling,
-    describe_call,
-    map_arguments,
-    named_results,
-    record_of,
-    tensors_among,
-)
+from runner.worker.pytorch.arguments import map_arguments, tensors_among
+from runner.worker.pytorch.tensors import position
+from runner.worker.verify.compare import worst
+from runner.worker.verify.op import CallCheck, OpTraits, Place, Role, Sampling
+from runner.worker.verify.recording import record_of
 from runner.worker.verify.references import NoReference
 from runner.worker.watch.faults import versions_of
 from runner.worker.watch.nonfinite import NAN, Origin
@@ -86,14 +78,14 @@ class Call:
             if self._cancels(self.check):
                 self._check_on_magnitudes()
         if self.carried is not None:
-            results = named_results(self.traits, self.args, self.kwargs, returned)
+            results = self.traits.results(self.args, self.kwargs, returned)
             args = self.args if self.before is None else (self.before, *self.args[1:])
             known = self.before is not None or (self.watch.trails.unbroken and not self.traits.writes_partially)
             new = partial(self._origin, returned, results)
             self.watch.trails.follow(self.traits, args, self.kwargs, results.values(), self.carried, new, known)
 
     def origin(self, what: str, made: bool) -> Origin:
-        call, source = describe_call(self.traits, self.args, self.kwargs), self.watch.sources.here()
+        call, source = self.traits.describe(self.args, self.kwargs), self.watch.sources.here()
         return Origin(self.traits.packet, call, what, source.detached(), self.device, made, compat.in_backward())
 
     def _origin(self, returned: Any, results: dict[str, Tensor], what: str, made: bool) -> Origin:
@@ -177,7 +169,7 @@ class Call:
 
     def _twice(self, returned: Any) -> None:
         """Other bits are only a reason to look: some healthy kernels add in an order that varies."""
-        first = named_results(self.traits, self.args, self.kwargs, returned)
+        first = self.traits.results(self.args, self.kwargs, returned)
         plain = all(result.layout is torch.strided and not result.is_nested for result in first.values())
         assert self.seen
         if not plain or _elements(list(first.values())) > TWICE:
@@ -185,7 +177,7 @@ class Call:
             return
         with compat.plain_torch():
             again = self.traits.op(*self.args, **self.kwargs)
-            second = named_results(self.traits, self.args, self.kwargs, again)
+            second = self.traits.results(self.args, self.kwargs, again)
             both = [name for name in first if name in second]  # an LSTM makes its workspace only under autograd
             differing = {name: first[name] != second[name] for name in both if not _same(first[name], second[name])}
         self.watch.journal.count(self.device, "repeated")

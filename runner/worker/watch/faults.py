@@ -13,11 +13,12 @@ from runner.core.reasons.blame import Blame
 from runner.core.reasons.excuses import Cause, ErrorSize, WhyNot
 from runner.core.watching import Settings
 from runner.worker.pytorch import compat
+from runner.worker.pytorch.arguments import tensors_of_call
 from runner.worker.pytorch.switches import FOR_SPEED
 from runner.worker.verify.checker import MAX_FAULTS, OpFault
 from runner.worker.verify.compare import Excuse, worst
 from runner.worker.verify.explain import Attribution, CallSite, find_blame, save_call
-from runner.worker.verify.op import CallCheck, describe_call, tensors_among
+from runner.worker.verify.op import CallCheck
 from runner.worker.verify.references import NoReference
 from runner.worker.watch.journal import Journal
 from runner.worker.watch.nonfinite import LOSS, Fate, Origin, called_from
@@ -50,7 +51,7 @@ class Faults:
         """Tell of a check that found its op wrong, unless running it again shows an excuse."""
         if self.known(check.traits.packet, check.device):
             return
-        fault = OpFault(check.traits.packet, describe_call(check.traits, check.args, check.kwargs), check.wrong, source)
+        fault = OpFault(check.traits.packet, check.traits.describe(check.args, check.kwargs), check.wrong, source)
         closest, number = worst(*check.wrong), next(self._numbers)
         told = {
             "device": str(check.device),
@@ -155,7 +156,7 @@ class Faults:
 
 
 def versions_of(args: Any, kwargs: dict[str, Any]) -> list[int]:
-    return [compat.version_of(tensor) for tensor in tensors_among((*args, *kwargs.values()))]
+    return [compat.version_of(tensor) for tensor in tensors_of_call(args, kwargs)]
 
 
 def _excuse(check: CallCheck, verdict: Attribution | None, versions: list[int]) -> Excuse | None:
@@ -164,9 +165,8 @@ def _excuse(check: CallCheck, verdict: Attribution | None, versions: list[int]) 
     if not verdict or verdict.blame is not Blame.TRANSIENT:
         return None
     time.sleep(SETTLING)
-    tensors = list(tensors_among((*check.args, *check.kwargs.values())))
-    bound = check.traits.bind(check.args, check.kwargs)
-    written = [compat.storage_key(tensor) for tensor in tensors_among(map(bound.get, check.traits.written))]
+    tensors = list(tensors_of_call(check.args, check.kwargs))
+    written = [compat.storage_key(tensor) for tensor in check.traits.written_tensors(check.args, check.kwargs)]
     changed = any(
         now - before > written.count(compat.storage_key(tensor))
         for tensor, before, now in zip(tensors, versions, versions_of(check.args, check.kwargs), strict=True)

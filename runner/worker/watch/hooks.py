@@ -19,7 +19,7 @@ import torch
 from torch import _C, Tensor, _ops
 
 from runner.worker.pytorch import compat
-from runner.worker.verify.op import tensors_among
+from runner.worker.pytorch.arguments import tensors_of_call
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # given an op and its arguments, it runs the op
 Around = Callable[[Any, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]  # the same, by the function given
@@ -250,7 +250,7 @@ class Interceptor:
 
     def _unusual(self, op: Any, composite: bool, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         traced = _any(keys & TRACING) or _in_a_tracing_mode()
-        tensors = list(tensors_among((*args, *kwargs.values())))
+        tensors = list(tensors_of_call(args, kwargs))
         wrapped = _any(keys & WRAPPING) or op.overloadpacket.__name__.removesuffix("_") in ALIASES
         rewritten = _any(keys & compat.AUTOCAST) or (composite and not any(_computes(op, t) for t in tensors))
         if rewritten and not (traced or wrapped):  # into other calls, which come here in their turn

@@ -16,12 +16,12 @@ from runner.core.process.signals import from_a_handler
 from runner.core.reasons.excuses import Cause
 from runner.core.secrets.redaction import Redactor
 from runner.core.watching import JOURNAL, SETTINGS
+from runner.worker.pytorch.tensors import HOST
 from runner.worker.verify.compare import Excused, Measure
 from runner.worker.watch.work import Work
 
 PROMPT, SLOWEST = 0.25, 60  # seconds between two tallies, at a process's start and once it is old
 AGEING = 50
-HOST = torch.device("cpu")
 COLLECTIVES = {"why": "`runner run node` checks them", "cause": Cause.NO_REFERENCE.name, "seconds": None}
 
 

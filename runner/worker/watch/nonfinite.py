@@ -23,8 +23,10 @@ import torch
 from torch import Tensor
 
 from runner.worker.pytorch import compat
-from runner.worker.verify.explain import TORCH_FOLDER, CallSite
-from runner.worker.verify.op import OpTraits, row_of, tensors_among
+from runner.worker.pytorch.arguments import tensors_among
+from runner.worker.pytorch.compat import TORCH_FOLDER
+from runner.worker.verify.explain import CallSite
+from runner.worker.verify.op import OpTraits, row_of
 
 if TYPE_CHECKING:
     from runner.worker.watch.faults import Faults

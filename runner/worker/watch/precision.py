@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from runner.accelerators.arithmetic import IEEE, Arithmetic
+from runner.worker.pytorch.arguments import tensors_among
 from runner.worker.pytorch.switches import switch
-from runner.worker.verify.op import Kind, OpTraits, tensors_among
+from runner.worker.verify.op import Kind, OpTraits
 
 SHORTENED = {"tf32": 2.0**-10, "high": 2.0**-10, "bf16": 2.0**-7, "medium": 2.0**-7}
 FP16_SUMS = 2.0**-8  # of some thousand terms that are added up in fp16

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import _C
 
-from runner.worker.verify.op import tensors_among
+from runner.worker.pytorch.arguments import tensors_among
 from runner.worker.watch.hooks import EVERY_OP, LOOKOUT
 
 # Given the name of what starts now, and a number that tells it from others of that name, it returns what to call at

@@ -13,14 +13,16 @@ from torch import Tensor
 from runner.core.reasons.excuses import Cause, WhyNot
 from runner.core.watching import Settings
 from runner.worker.pytorch import compat
+from runner.worker.pytorch.arguments import tensors_among
+from runner.worker.pytorch.tensors import HOST
 from runner.worker.verify.checker import call_signature
 from runner.worker.verify.explain import CallSites
-from runner.worker.verify.op import OpTraits, Role, row_of, tensors_among, traits_of
+from runner.worker.verify.op import OpTraits, Role, row_of, traits_of
 from runner.worker.watch.budget import Budget
 from runner.worker.watch.calls import Call
 from runner.worker.watch.faults import Faults
 from runner.worker.watch.hooks import Lookouts, Sight, hidden, sees_all, tracing
-from runner.worker.watch.journal import HOST, Journal
+from runner.worker.watch.journal import Journal
 from runner.worker.watch.knock import Knocker
 from runner.worker.watch.nonfinite import Origin, Trails, local_tensors
 from runner.worker.watch.regions import COMPILED

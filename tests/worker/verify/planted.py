@@ -9,7 +9,6 @@ import torch
 from runner.worker.faults.replacing import replacing
 from runner.worker.pytorch import compat
 from runner.worker.verify.checker.mode import OpChecker
-from runner.worker.verify.op.arguments import named_results
 from runner.worker.verify.op.traits import traits_of
 
 
@@ -29,7 +28,7 @@ def spoiling(name, change, result=0):
 
     def wrong(op, /, *args, **kwargs):
         returned = op(*args, **kwargs)
-        change(list(named_results(traits_of(op), args, kwargs, returned).values())[result])
+        change(list(traits_of(op).results(args, kwargs, returned).values())[result])
         return returned
 
     return replacing(name, wrong)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.core.contract import CannotCheck
+from runner.core.reasons.excuses import short_reason
 from runner.core.trusted import trusted
 from runner.worker.checks.compile.call_log import NotTried
 from runner.worker.models.inputs import Arguments
@@ -144,7 +145,7 @@ def is_random(model: Model, first: Float64Pass | None = None) -> bool:
 
 
 def error_summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".strip().partition("\n")[0][:160]
+    return short_reason(f"{type(error).__name__}: {error}")
 
 
 def python_numbers(inputs: Arguments) -> list[float]:

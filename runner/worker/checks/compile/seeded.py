@@ -18,7 +18,7 @@ from runner.core.trusted import trusted
 from runner.worker.checks.compile.calls import between_calls
 from runner.worker.checks.compile.compiler import PlacedModel
 from runner.worker.models.model import Model
-from runner.worker.verify.compare import as_real
+from runner.worker.pytorch.tensors import as_real
 from runner.worker.verify.float64 import Pass, loss_weights
 
 # These steps, relative to a parameter's RMS, are tried in turn until a slope's relative error is within the limit.

@@ -10,9 +10,10 @@ from runner.core.trusted import trusted
 from runner.worker.backends import Backend
 from runner.worker.checks.kernels.call import SampleCall
 from runner.worker.checks.kernels.distributions import measure_draws
-from runner.worker.checks.kernels.layouts import HOST, PlacedOperand, place, place_expanded
+from runner.worker.checks.kernels.layouts import PlacedOperand, place, place_expanded
 from runner.worker.checks.kernels.reference import SampleReference
 from runner.worker.checks.kernels.tally import refusing_host_fallbacks
+from runner.worker.pytorch.tensors import HOST
 from runner.worker.verify.compare import Measure, defect, same_bits
 from runner.worker.verify.op import Results
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from runner.worker.checks.kernels.table import Shape
 
-HOST = torch.device("cpu")
 # The guards' value is large, so that reading one spoils a result. It is finite, as adding to a NaN would not change it.
 GUARD = 768.0
 # Padding by this many elements keeps rows aligned to 16 bytes, which fused GPU kernels require.

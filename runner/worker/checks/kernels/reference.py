@@ -17,16 +17,8 @@ from runner.worker.checks.kernels.layouts import stored_part
 from runner.worker.checks.kernels.table import Op, Operand, Sample
 from runner.worker.checks.kernels.values import OperandGenerator
 from runner.worker.pytorch.modes import Ops
-from runner.worker.verify.compare import (
-    GARBAGE_RATIO,
-    Measure,
-    defect,
-    differing,
-    finite,
-    measure_exactly,
-    same_bits,
-    unequal,
-)
+from runner.worker.pytorch.tensors import finite
+from runner.worker.verify.compare import GARBAGE_RATIO, Measure, defect, differing, measure_exactly, same_bits, unequal
 from runner.worker.verify.op import FEW_ELEMENTS, MAX_DRAWS, Kind, OpReference, Results, Sensitivity, measure_op
 from runner.worker.verify.references import by_definition
 

@@ -14,21 +14,17 @@ from runner.core.stored.workload import Record
 from runner.core.trusted import trusted
 from runner.worker.backends import Backend
 from runner.worker.backends.refusal import is_out_of_memory, is_refusal
-from runner.worker.checks.kernels.layouts import HOST
 from runner.worker.checks.kernels.tally import HostFallback, KernelTally, refusing_host_fallbacks
 from runner.worker.pytorch.dtypes import PRECISIONS, dtype_name
+from runner.worker.pytorch.tensors import HOST
 from runner.worker.verify.checker import OpChecker, known_excuses, platform_of
 from runner.worker.verify.compare import Excuse, worst
 from runner.worker.verify.float64 import PassOptions
 from runner.worker.verify.model import arithmetic_of
-from runner.worker.verify.op import (
-    CallCheck,
-    Mismatch,
-    OpTraits,
-    Sampling,
+from runner.worker.verify.op import CallCheck, Mismatch, OpTraits, Sampling
+from runner.worker.verify.recording import (
     arguments_of,
     draw_tensors,
-    split_arguments,
     tensor_records,
     traits_of_record,
     with_forward_results,
@@ -74,7 +70,7 @@ class Replay(KernelTally):
             if _is_kernel_of_another_device(traits.name, device):
                 self._check_own_kernel(traits.name, arguments, arithmetic)
                 return
-            args, kwargs = split_arguments(traits, with_forward_results(traits, arguments))
+            args, kwargs = traits.split(with_forward_results(traits, arguments))
             check = CallCheck(traits, args, kwargs, device, arithmetic, SAMPLING, self._excuses)
             returned = traits.op(*args, **kwargs)
         except (RuntimeError, TypeError) as error:
@@ -125,7 +121,7 @@ def _draw_valid_tensors(call: Record, traits: OpTraits, seed: int) -> list[Tenso
         arguments = arguments_of(call, values, HOST)
         has_integers = any(not (value.is_floating_point() or value.is_complex()) for value in values)
         if (has_integers or "linalg" in traits.name) and not _is_kernel_of_another_device(traits.name, HOST):
-            args, kwargs = split_arguments(traits, with_forward_results(traits, arguments))
+            args, kwargs = traits.split(with_forward_results(traits, arguments))
             traits.op(*args, **kwargs)
     except (RuntimeError, IndexError, ValueError, TypeError) as error:
         if not is_refusal(error, native=False):

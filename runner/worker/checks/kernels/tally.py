@@ -5,12 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from runner.core.contract import Context
-from runner.core.reasons.excuses import Cause, WhyNot
+from runner.core.reasons.excuses import Cause, WhyNot, short_reason
 from runner.worker.backends import Backend
 from runner.worker.verify.checker import OpTally, report_faults
-
-# The reason for a refusal is cut to this many characters.
-MAX_REASON_LENGTH = 160
 
 
 class HostFallback(NotImplementedError):
@@ -49,7 +46,7 @@ class KernelTally(OpTally):
         """For each refused op, the number of its refused calls and the reason for the first."""
         described = {}
         for op, count in self.refused.items():
-            reason = str(self.why_not[op]).strip().partition("\n")[0][:MAX_REASON_LENGTH]
+            reason = short_reason(str(self.why_not[op]))
             described[op] = f"{count} of {self.tried[op]} {self._unit}: {reason}"
         return described
 

@@ -15,10 +15,11 @@ from torch import Tensor
 from runner.accelerators.arithmetic import IEEE, Arithmetic
 from runner.core.trusted import is_trusted
 from runner.worker.pytorch import compat
+from runner.worker.pytorch.arguments import tensors_among, tensors_of_call
 from runner.worker.pytorch.compat import OpOverload
 from runner.worker.verify.checker.tally import OpTally
 from runner.worker.verify.explain import CallSites
-from runner.worker.verify.op import CallCheck, Excuses, Role, tensors_among, traits_of
+from runner.worker.verify.op import CallCheck, Excuses, Role, traits_of
 
 # Calls of one signature are checked until one proves something, which a call on zeros does not. This is the most tries.
 MAX_TRIES = 3
@@ -85,7 +86,7 @@ class OpChecker(OpTally, compat.DispatchMode):
 
     def _device_under_test(self, args: Any, kwargs: dict[str, Any]) -> torch.device | None:
         """Returns the first device under test that the call reads from or creates a tensor on."""
-        devices = [tensor.device for tensor in tensors_among((*args, *kwargs.values()))]
+        devices = [tensor.device for tensor in tensors_of_call(args, kwargs)]
         if created_on := kwargs.get("device"):
             devices.append(created_on)
         elif not devices:

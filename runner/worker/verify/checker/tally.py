@@ -9,7 +9,7 @@ from runner.core.reasons.blame import Blame
 from runner.core.reasons.excuses import Finding, WhyNot
 from runner.worker.verify.compare import Excused, Measure, within, worst
 from runner.worker.verify.explain import Attribution, CallSite, find_blame, save_call_for_case
-from runner.worker.verify.op import CallCheck, describe_call
+from runner.worker.verify.op import CallCheck
 
 # Once this many ops are wrong, no more are checked.
 MAX_FAULTS = 8
@@ -32,7 +32,7 @@ class OpFault:
     @classmethod
     def of(cls, check: CallCheck, source: CallSite, save: bool = True) -> "OpFault":
         """Runs the op again to find whose fault it is. With `save`, a fault that repeats is saved for a reproducer."""
-        call = describe_call(check.traits, check.args, check.kwargs)
+        call = check.traits.describe(check.args, check.kwargs)
         verdict = find_blame(check)
         saved_call = None
         if save and verdict and verdict.blame is not Blame.TRANSIENT:

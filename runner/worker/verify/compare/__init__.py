@@ -12,18 +12,8 @@ from runner.worker.verify.compare.approximate import (
     measure_each,
     measure_exactly,
 )
-from runner.worker.verify.compare.exact import (
-    Unequal,
-    as_real,
-    differing,
-    finite,
-    position,
-    same_bits,
-    same_tensors,
-    same_values,
-    unequal,
-)
+from runner.worker.verify.compare.exact import Unequal, differing, same_bits, same_tensors, same_values, unequal
 from runner.worker.verify.compare.excuses import Excuse, apply_excuses
 from runner.worker.verify.compare.measures import Comparison, Excused, Measure, defect, within, worst
 from runner.worker.verify.compare.outliers import MASK_SIZE, OUTLIER_RATIO, outlier_cutoffs
-from runner.worker.verify.compare.sizes import CHUNK, Size, size_of, sizes_of
+from runner.worker.verify.compare.sizes import Size, size_of, sizes_of

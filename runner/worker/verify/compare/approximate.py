@@ -8,7 +8,8 @@ from torch import Tensor
 
 from runner.core.reasons.excuses import ErrorSize
 from runner.core.trusted import trusted
-from runner.worker.verify.compare.exact import as_real, differing, position, unequal
+from runner.worker.pytorch.tensors import as_real, position
+from runner.worker.verify.compare.exact import differing, unequal
 from runner.worker.verify.compare.measures import Comparison, Measure, defect, error_ratio, within, worst
 from runner.worker.verify.compare.sizes import FLOAT64_MASK, INHERITED_ERROR_FACTOR, Size, chunks_of, size_of, sizes_of
 

@@ -1,6 +1,5 @@
 """Compares tensors that must be equal, by value or bit for bit."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from runner.core.trusted import trusted
+from runner.worker.pytorch.tensors import as_real, position
 
 INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -73,19 +73,3 @@ def same_tensors(
 ) -> bool:
     """Returns whether two dicts have the same names, and tensors for which `same` is true."""
     return first.keys() == second.keys() and all(same(tensor, second[name]) for name, tensor in first.items())
-
-
-def as_real(tensor: Tensor) -> Tensor:
-    """Returns the tensor dense and on the CPU. A complex one gets a last axis for its real and imaginary parts."""
-    tensor = tensor.detach().cpu().to_dense().resolve_neg()
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
-def position(flat: int, tensor: Tensor) -> list[int]:
-    """Converts a position in the flattened tensor to an index for each axis."""
-    return [flat // math.prod(tensor.shape[axis + 1 :]) % size for axis, size in enumerate(tensor.shape)]
-
-
-def finite(tensor: Tensor) -> Tensor:
-    """Returns a copy with zeros in place of NaN and infinity."""
-    return tensor.nan_to_num(nan=0, posinf=0, neginf=0)

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from runner.core.trusted import trusted
+from runner.worker.pytorch.tensors import CHUNK, as_real
 from runner.worker.verify.compare import outliers
-from runner.worker.verify.compare.exact import as_real
 
-# This many elements are upcast to float64 at a time: few enough to fit the cache, and for torch to use one thread.
-CHUNK = 2**15
 # A large tensor is read in groups of rows that hold about this many elements, since a lazy one computes them on demand.
 ROWS = 2**18
 # Functions such as GELU have an absolute error of about this in float32, however small their result is. It is allowed

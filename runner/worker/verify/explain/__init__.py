@@ -5,5 +5,5 @@ engine then starts a new process, which shrinks the saved call and writes the sc
 """
 
 from runner.worker.verify.explain.blame import Attribution, find_blame
-from runner.worker.verify.explain.call_site import TORCH_FOLDER, CallSite, CallSites
+from runner.worker.verify.explain.call_site import CallSite, CallSites
 from runner.worker.verify.explain.handover import save_call, save_call_for_case

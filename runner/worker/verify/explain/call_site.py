@@ -5,7 +5,6 @@ import sys
 import sysconfig
 from collections import OrderedDict
 from dataclasses import dataclass, replace
-from pathlib import Path
 from types import FrameType
 
 import torch
@@ -13,8 +12,8 @@ from torch import nn
 
 from runner.core.resources import PACKAGE
 from runner.worker.pytorch import compat
+from runner.worker.pytorch.compat import TORCH_FOLDER
 
-TORCH_FOLDER = str(Path(torch.__file__).parent)
 RUNNER_FOLDER = str(PACKAGE)
 BUILT_IN_MODELS = str(PACKAGE / "worker" / "models" / "builtin.py")
 WORKER_MAIN = str(PACKAGE / "worker" / "main.py")

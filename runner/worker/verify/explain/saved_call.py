@@ -17,19 +17,15 @@ from runner.accelerators.arithmetic import Arithmetic
 from runner.core.trusted import trusted
 from runner.core.watching import SESSION, in_any_python
 from runner.worker.pytorch import compat
+from runner.worker.pytorch.arguments import tensors_of_call
 from runner.worker.pytorch.switches import CAREFUL, set_switch, switch, switches
-from runner.worker.verify.op import (
-    ALIGNMENT,
-    CallCheck,
+from runner.worker.pytorch.tensors import ALIGNMENT, is_sparse, laid_out
+from runner.worker.verify.op import CallCheck, Sampling
+from runner.worker.verify.recording import (
     Record,
-    Sampling,
     arguments_of,
     draw_tensors,
-    is_sparse,
-    laid_out,
     record_of,
-    split_arguments,
-    tensors_among,
     traits_of_record,
     with_forward_results,
 )
@@ -67,7 +63,7 @@ class SavedCall:
     def run_checked(self, sample: Sampling = SAMPLE) -> tuple[CallCheck, Any]:
         """Runs the call and judges it. Returns the check, and what the op returned."""
         traits = traits_of_record(self.record)
-        args, kwargs = split_arguments(traits, self.arguments())
+        args, kwargs = traits.split(self.arguments())
         check = CallCheck(traits, args, kwargs, torch.device(self.device), self.arithmetic, sample)
         returned = traits.op(*args, **kwargs)
         check.judge(returned)
@@ -114,7 +110,7 @@ def _as_list(argument: Any) -> list[Any]:
 def _saved_with(check: CallCheck, args: Sequence[Any], kwargs: dict[str, Any]) -> SavedCall:
     values = None
     with compat.plain_torch(), trusted():
-        tensors = list(tensors_among((*args, *kwargs.values())))
+        tensors = list(tensors_of_call(args, kwargs))
         if sum(tensor.numel() for tensor in tensors) <= MAX_SAVED_ELEMENTS:
             values = [tensor.detach().cpu().clone() for tensor in tensors]
     record = record_of(check.traits, args, kwargs, check.device, exact=True)

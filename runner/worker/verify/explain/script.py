@@ -27,7 +27,7 @@ from runner.worker.verify.explain.wrong_result import (
     clearest_error,
     wrong_result,
 )
-from runner.worker.verify.op import describe_call, split_arguments, traits_of_record
+from runner.worker.verify.recording import traits_of_record
 
 # A script that must hold the right values compares this many elements at most.
 MAX_WRITTEN_OUT = 8
@@ -86,7 +86,7 @@ def script_for(call: SavedCall, circumstances: Circumstances, wrong_here: bool) 
     """Returns the script. `wrong_here` is False for a call that was wrong in the job, but is right in this process."""
     traits = traits_of_record(call.record)
     arguments = call.arguments()
-    args, kwargs = split_arguments(traits, arguments)
+    args, kwargs = traits.split(arguments)
     code = ArgumentCode(call, arguments)
     result = wrong_result(call)
 
@@ -119,7 +119,7 @@ def script_for(call: SavedCall, circumstances: Circumstances, wrong_here: bool) 
 
     not_finite = re.search(r"\b(inf|nan)\b", definitions + right)
     header = HEADER.format(
-        call=describe_call(traits, tuple(args), kwargs),
+        call=traits.describe(tuple(args), kwargs),
         device=call.device,
         description=_description(call, circumstances, wrong_here),
         math_import="from math import inf, nan\n" if not_finite else "",

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.worker.pytorch.tensors import ALIGNMENT
 from runner.worker.verify.explain.saved_call import SavedCall
-from runner.worker.verify.op import ALIGNMENT, Record, draw_tensors, tensor_records
+from runner.worker.verify.recording import Record, draw_tensors, tensor_records
 
 LINE_LENGTH = 116
 # A made-up tensor with more elements than this is drawn from its seed by the script. A smaller one is written out.

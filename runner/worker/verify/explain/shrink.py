@@ -18,7 +18,8 @@ from itertools import combinations
 
 from runner.worker.verify.compare import worst
 from runner.worker.verify.explain.saved_call import SavedCall, saved_piece_of
-from runner.worker.verify.op import Record, Sampling, split_arguments, tensor_records, traits_of_record
+from runner.worker.verify.op import Sampling
+from runner.worker.verify.recording import Record, tensor_records, traits_of_record
 
 # A smaller call must be off by this many times its limit, or else by as much as the original call was. Otherwise the
 # script could not tell the fault from rounding.
@@ -70,7 +71,7 @@ def _severity(call: SavedCall) -> float:
             # An index that is out of range only raises on the CPU, but would leave a GPU unusable for this process.
             with suppress(NotImplementedError):
                 traits = traits_of_record(call.record)
-                args, kwargs = split_arguments(traits, replace(call, device="cpu").arguments())
+                args, kwargs = traits.split(replace(call, device="cpu").arguments())
                 traits.op(*args, **kwargs)
         check, _ = call.run_checked()
         if check.wrong and not check.why_not:

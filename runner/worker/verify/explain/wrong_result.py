@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from runner.core.trusted import trusted
-from runner.worker.verify.compare import as_real, worst
+from runner.worker.pytorch.tensors import as_real, is_sparse
+from runner.worker.verify.compare import differing, worst
 from runner.worker.verify.explain.saved_call import SavedCall
-from runner.worker.verify.op import OpCall, is_sparse, named_results
 from runner.worker.verify.references import NoReference
 
 # A script's limit is at most this many times the op's own limit.
@@ -38,15 +37,13 @@ def wrong_result(call: SavedCall) -> WrongResult:
     check, returned = call.run_checked()
     if not check.measures:
         raise ValueError(f"the call cannot be judged in a new process: {check.why_not}")
-    results = named_results(check.traits, check.args, check.kwargs, returned)
+    results = check.traits.results(check.args, check.kwargs, returned)
     piece = check.piece
     measure = worst(*check.measures)
     if not measure.name or (piece.stored and piece.place("", results)):
         raise NoReference("its result is sparse, and is malformed or too large to be made dense")
     parts = piece.results(results)
-    with trusted():
-        reference = OpCall(check.traits, piece.args, piece.kwargs, check.device.type, piece.stored)
-        expected = reference.expected(parts, check.arithmetic)
+    expected = check.right_results(parts)
 
     if check.traits.is_solver:
         # Solvers and factorisations are judged by residuals, whose limit says nothing of the result's own error.
@@ -91,5 +88,4 @@ def clearest_error(got: Tensor, right: Tensor) -> tuple[str, float]:
 
 def absolute_errors(got: Tensor, right: Tensor) -> Tensor:
     """Returns each element's error. A NaN is no error where it is expected, and an infinite one elsewhere."""
-    same = (got == right) | (got.isnan() & right.isnan())
-    return (got - right).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
+    return (got - right).abs().nan_to_num(math.inf, math.inf).where(differing(got, right), 0)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.core.reasons.excuses import short_reason
 from runner.worker.pytorch import compat
 from runner.worker.pytorch.compat import OpOverload
 from runner.worker.pytorch.modes import Run, name_of, tensors_in
@@ -105,7 +106,7 @@ class GradientCheck:
                     error = gradient_error(claim, try_half_step=True)
         except Exception as refusal:  # this ran in float64 on the CPU, so it says nothing of the target
             why = str(refusal) if isinstance(refusal, NotDifferentiable) else f"it cannot be repeated: {refusal}"
-            self.unchecked[f"gradient of {name}"] = why.partition("\n")[0][:160]
+            self.unchecked[f"gradient of {name}"] = short_reason(why)
             return
         self.unchecked |= {f"gradient of {name} {part}": why for part, why in claim.left_out.items()}
         if error is None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from runner.worker.pytorch import compat
+from runner.worker.pytorch.arguments import is_written
 from runner.worker.pytorch.compat import OpOverload
 from runner.worker.pytorch.modes import Run, tensors_in, unchanged
 
@@ -57,7 +58,7 @@ def run_lazily(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], ru
     if (result := lazy.shortcut(op, args, kwargs)) is not None:
         return result
     for argument, value in zip(compat.schema_of(op).arguments, args, strict=False):
-        if argument.alias_info and argument.alias_info.is_write and _first_lazy([value]) is not None:
+        if is_written(argument) and _first_lazy([value]) is not None:
             raise Overwritten(f"{op} changes a weight in place")
     return run(op, *compat.tree_map_only(Lazy, lambda tensor: tensor.whole(), (args, kwargs)))
 

@@ -23,7 +23,7 @@ from runner.worker.models.quantised import activation_quantisation
 from runner.worker.pytorch import compat
 from runner.worker.pytorch.compat import OpOverload, tree_map_only
 from runner.worker.pytorch.modes import Run
-from runner.worker.verify.compare import CHUNK
+from runner.worker.pytorch.tensors import CHUNK
 from runner.worker.verify.float64.lazy import Lazy, LazyUpcast
 from runner.worker.verify.float64.passes import PassOptions
 from runner.worker.verify.op import OpTraits, approximation_error, error_of_squaring, traits_of

@@ -30,7 +30,7 @@ from runner.worker.models.graphs import is_scripted
 from runner.worker.models.lending import is_large
 from runner.worker.models.on_host import fetched, on_host
 from runner.worker.models.quantised import dequantised, is_quantised
-from runner.worker.pytorch.compat import OpOverload, in_backward, storage_key, without_function_modes
+from runner.worker.pytorch.compat import TORCH_FOLDER, OpOverload, in_backward, storage_key, without_function_modes
 from runner.worker.pytorch.flags import preserved_flags
 from runner.worker.pytorch.modes import Ops, Run, name_of, unchanged
 from runner.worker.verify.float64.cache import cache_of
@@ -53,7 +53,7 @@ LEGACY_TYPE = re.compile(r"\.(Float|Half|BFloat16)Tensor")
 # With lazy weights, the heap's free pages are handed back after every so many ops.
 TRIM_EVERY = 100
 # A traceback's frames in these places are not the model's own code.
-NOT_THE_MODEL = (str(PACKAGE), str(Path(torch.__file__).parent), contextlib.__file__)
+NOT_THE_MODEL = (str(PACKAGE), TORCH_FOLDER, contextlib.__file__)
 
 Result = TypeVar("Result")
 

@@ -12,16 +12,8 @@ from runner.core.trusted import trusted
 from runner.worker.backends import Backend
 from runner.worker.models.model import Model
 from runner.worker.models.quantised import has_packed_weights, is_quantised
-from runner.worker.verify.compare import (
-    MAX_LIMIT,
-    Comparison,
-    Measure,
-    as_real,
-    same_bits,
-    same_tensors,
-    size_of,
-    worst,
-)
+from runner.worker.pytorch.tensors import as_real
+from runner.worker.verify.compare import MAX_LIMIT, Comparison, Measure, same_bits, same_tensors, size_of, worst
 from runner.worker.verify.float64 import INPUT_OF, Pass, PassOptions
 from runner.worker.verify.model.lost_digits import where_digits_are_lost
 from runner.worker.verify.model.observer import PassObserver

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from runner.core.contract import CannotCheck, Context
+from runner.core.reasons.excuses import short_reason
 from runner.worker.backends.refusal import is_out_of_memory, is_refusal
 from runner.worker.models.model import Model
 from runner.worker.pytorch.compat import OpOverload
@@ -17,7 +18,6 @@ from runner.worker.verify.model.observer import PassObserver, same_outputs
 from runner.worker.verify.model.on_target import run_pass
 from runner.worker.verify.whole_pass import other_grad_mode
 
-MAX_REASON = 160
 # These are the errors with which a model or autograd may refuse a grad mode.
 REFUSALS = (RuntimeError, ValueError, TypeError, AssertionError, AttributeError)
 
@@ -43,7 +43,7 @@ def run_in_other_grad_mode(
         mode = other_grad_mode(options)
         if not _would_raise_on_a_healthy_device(ctx, model, flipped, error):
             raise RuntimeError(f"model {model.name!r} raises {mode}: {error}") from error
-        observer.left_out[f"the model {mode}"] = f"it raises: {error}".partition("\n")[0][:MAX_REASON]
+        observer.left_out[f"the model {mode}"] = short_reason(f"it raises: {error}")
         ctx.report(unchecked_ops=observer.unchecked)
         return None
     if same_outputs(actual, other):

@@ -5,8 +5,7 @@ reference, within the `limits/`. Whatever is special about a particular op is in
 code as fields of `OpTraits`.
 """
 
-from runner.worker.verify.op.arguments import describe_call, is_sparse, map_arguments, named_results, tensors_among
-from runner.worker.verify.op.call import Excuses, Mismatch, OpCall
+from runner.worker.verify.op.call import Excuses, Mismatch
 from runner.worker.verify.op.check import CallCheck, Place, Sampling
 from runner.worker.verify.op.limits.formula import measure_op
 from runner.worker.verify.op.limits.sensitivity import (
@@ -17,18 +16,6 @@ from runner.worker.verify.op.limits.sensitivity import (
     Results,
     Sensitivity,
     error_of_squaring,
-)
-from runner.worker.verify.op.recording.records import (
-    ALIGNMENT,
-    Record,
-    arguments_of,
-    draw_tensors,
-    laid_out,
-    record_of,
-    split_arguments,
-    tensor_records,
-    traits_of_record,
-    with_forward_results,
 )
 from runner.worker.verify.op.table import approximation_error, row_of
 from runner.worker.verify.op.traits import OpTraits, Role, traits_of

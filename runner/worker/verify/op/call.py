@@ -16,28 +16,27 @@ from torch import Tensor
 
 from runner.accelerators.arithmetic import Arithmetic
 from runner.core.reasons.excuses import ErrorSize, Finding
-from runner.worker.pytorch.dtypes import dtype_name
-from runner.worker.verify.compare import Excuse, Measure, apply_excuses, as_real, defect, error_size, measure_exactly
-from runner.worker.verify.op.arguments import (
+from runner.worker.pytorch.arguments import (
+    Args,
     Change,
+    Kwargs,
     clone_tensors,
-    dense,
-    inputs_of,
     map_arguments,
-    named_results,
     tensors_among,
     tensors_of_call,
 )
-from runner.worker.verify.op.call_reference import MAX_UPCAST_ELEMENTS, CallReference, as_no_reference
+from runner.worker.pytorch.dtypes import dtype_name
+from runner.worker.pytorch.tensors import HOST, as_real
+from runner.worker.verify.compare import Excuse, Measure, apply_excuses, defect, error_size, measure_exactly
+from runner.worker.verify.op.call_reference import MAX_UPCAST_ELEMENTS, CallReference, as_no_reference, dense
 from runner.worker.verify.op.limits.formula import any_ordinary, measure_op
 from runner.worker.verify.op.limits.sensitivity import Kind, Results
 from runner.worker.verify.op.linalg import CONDITIONS, Problem, Residual, residuals_of
 from runner.worker.verify.op.other_results import other_right_results
 from runner.worker.verify.op.ties import with_ties_settled
 from runner.worker.verify.op.traits import OpTraits
-from runner.worker.verify.references import Args, Kwargs, NoReference
+from runner.worker.verify.references import NoReference
 
-HOST = torch.device("cpu")
 # A logsumexp from a fast exponential may be off by this much, which is half an fp16 rounding. With AVX-512, torch is
 # off by a fifth of it.
 FAST_EXP_ERROR = 2.0**-12
@@ -149,7 +148,7 @@ class OpCall:
             eps = torch.finfo(next(iter(actual.values())).dtype).eps
             args = [*args[:2], eps * max(args[0].shape[-2:]) if rcond is None else rcond]
             kwargs = {name: value for name, value in kwargs.items() if name != "rcond"} | {"driver": "gelsd"}
-        right = named_results(self.traits, args, kwargs, self.traits.op(*args, **kwargs))
+        right = self.traits.results(args, kwargs, self.traits.op(*args, **kwargs))
         rounded = {name: tensor.to(actual[name].dtype) for name, tensor in right.items()}
         if not all(measure.ok for measure in self._judge_by_residuals(rounded, arithmetic, lambda _: ())):
             return {}  # The float64 kernel has the same fault.
@@ -158,7 +157,7 @@ class OpCall:
     def _judge_by_residuals(self, actual: Results, arithmetic: Arithmetic, excuses: Excuses) -> list[Measure]:
         """Judges a solver or a factorisation by how well its results satisfy the equations that define it."""
         names = list(actual)
-        inputs = inputs_of(self.traits, self.args, self.kwargs)
+        inputs = self.traits.inputs(self.args, self.kwargs)
         if not all(tensor.numel() for tensor in tensors_among(inputs)):
             return [Measure(names[0], 0)]
         dtype = next(tensor.dtype for tensor in actual.values() if tensor.is_floating_point() or tensor.is_complex())

@@ -8,28 +8,22 @@ import torch
 from torch import Tensor
 
 from runner.accelerators.arithmetic import Arithmetic
+from runner.core.reasons.excuses import Cause, short_reason
+from runner.worker.pytorch.arguments import Args, Change, Kwargs, clone_tensors, map_arguments, tensors_of_call
 from runner.worker.pytorch.compat import OpOverload
-from runner.worker.verify.compare import as_real
-from runner.worker.verify.op.arguments import (
-    Change,
-    clone_tensors,
-    dense,
-    map_arguments,
-    named_results,
-    tensors_of_call,
-)
+from runner.worker.pytorch.tensors import as_real, is_sparse
 from runner.worker.verify.op.limits.sensitivity import Kind, OpReference, Results, error_of_squaring
 from runner.worker.verify.op.table import approximation_error
 from runner.worker.verify.op.traits import DROPOUT_RATES
-from runner.worker.verify.references import Args, Context, Kwargs, NoReference, Source, reference_of
+from runner.worker.verify.references import Context, NoReference, Source, reference_of
 
 if TYPE_CHECKING:
     from runner.worker.verify.op.call import OpCall
 
 # To save memory, an op that only moves values is redone in its own dtype if a tensor has more elements than this.
 MAX_UPCAST_ELEMENTS = 2**22
-# An error message from the reference is cut to this many characters.
-MAX_REASON_LENGTH = 160
+# At most this many elements of a sparse call are made dense, which bounds the memory that its check takes.
+MAX_DENSE_ELEMENTS = 2**22
 
 
 @contextmanager
@@ -38,7 +32,7 @@ def as_no_reference(words: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, TypeError, IndexError, ValueError) as error:
-        raise NoReference(f"{words}: {error}".partition("\n")[0][:MAX_REASON_LENGTH]) from error
+        raise NoReference(short_reason(f"{words}: {error}")) from error
 
 
 class CallReference(OpReference):
@@ -82,7 +76,7 @@ class CallReference(OpReference):
             args, kwargs = clone_tensors(args, kwargs)
         with as_no_reference("the CPU cannot redo it"):
             returned = self._compute(tuple(args), kwargs)
-        results = named_results(traits, args, kwargs, returned)
+        results = traits.results(args, kwargs, returned)
         results = {name: self._comparable(tensor) for name, tensor in results.items()}
         return results | {name: results[name] + offset for name, offset in self._offsets.items()}
 
@@ -123,3 +117,14 @@ class CallReference(OpReference):
             largest = torch.finfo(self._call.dtype).max
             tensor = tensor.where(~tensor.isfinite(), tensor.clamp(-largest, largest))
         return tensor
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """Returns a tensor's values as an ordinary strided tensor. A nested tensor is flattened."""
+    if tensor.is_nested:
+        return torch.cat([part.flatten() for part in tensor.unbind()])
+    if tensor.is_quantized:
+        raise NoReference("it gives a quantized tensor")
+    if is_sparse(tensor) and tensor.numel() > MAX_DENSE_ELEMENTS:
+        raise NoReference(cause=Cause.TOO_LARGE)
+    return tensor if tensor.layout is torch.strided else tensor.to_dense()

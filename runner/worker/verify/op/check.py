@@ -16,15 +16,9 @@ from runner.core.process.signals import from_a_handler
 from runner.core.reasons.excuses import Cause, Finding, WhyNot
 from runner.core.trusted import trusted
 from runner.worker.pytorch import compat
+from runner.worker.pytorch.arguments import Args, Kwargs, map_arguments, tensors_of_call
+from runner.worker.pytorch.tensors import copy_into, is_sparse
 from runner.worker.verify.compare import Excuse, Excused, Measure, apply_excuses, defect
-from runner.worker.verify.op.arguments import (
-    copy_into,
-    is_sparse,
-    map_arguments,
-    named_results,
-    tensors_of_call,
-    written_tensors,
-)
 from runner.worker.verify.op.call import Excuses, Mismatch, OpCall
 from runner.worker.verify.op.input_excuses import excuses_from_inputs
 from runner.worker.verify.op.limits.sensitivity import Results
@@ -32,7 +26,7 @@ from runner.worker.verify.op.pieces.checksum import suspects
 from runner.worker.verify.op.pieces.cutting import Piece, Pieces
 from runner.worker.verify.op.sparse import Malformed, is_sparse_call, sparse_piece
 from runner.worker.verify.op.traits import OpTraits
-from runner.worker.verify.references import Args, Kwargs, NoReference
+from runner.worker.verify.references import NoReference
 
 # A sample of pieces starts with up to this many corner pieces, where kernels most often go wrong.
 SAMPLED_CORNERS = 2
@@ -112,7 +106,7 @@ class CallCheck:
         if self.why_not:
             return
         with compat.plain_torch(), trusted():
-            results = named_results(self.traits, self.args, self.kwargs, returned)
+            results = self.traits.results(self.args, self.kwargs, returned)
             try:
                 self._judge_pieces(results, suspect)
             except Malformed as flaw:
@@ -127,6 +121,11 @@ class CallCheck:
         """Applies an excuse that was found only after the call was judged."""
         self.measures = [apply_excuses(measure, [excuse]) for measure in self.measures]
         self._conclude()
+
+    @trusted()
+    def right_results(self, parts: Results) -> Results:
+        """Returns what the piece that was judged last should have given. `parts` holds what it did give."""
+        return self._call_of(self.piece).expected(parts, self.arithmetic)
 
     def again(self, device: torch.device, copy: Callable[[Tensor, bool], Tensor]) -> "CallCheck":
         """Returns a new check of the same call on `device`, which samples only the piece that was judged last.
@@ -171,6 +170,9 @@ class CallCheck:
             return Pieces(self.traits, args, kwargs, sys.maxsize)
         return Pieces(self.traits, args, kwargs, self.sample.piece if self.sample else None)
 
+    def _call_of(self, piece: Piece) -> OpCall:
+        return OpCall(self.traits, piece.args, piece.kwargs, self.device.type, piece.stored)
+
     def _choose_pieces(self) -> Sequence[int]:
         count, sample = len(self._pieces), self.sample
         if not sample or count == 1:
@@ -203,7 +205,7 @@ class CallCheck:
         """Makes the dense call. For `again`, it copies what the op will overwrite, unless that is large and dense."""
         piece = sparse_piece(self.traits, self.args, self.kwargs, self.sample.largest if self.sample else math.inf)
         self._kept[0] = piece
-        for tensor in written_tensors(self.traits, self.args, self.kwargs):
+        for tensor in self.traits.written_tensors(self.args, self.kwargs):
             if is_sparse(tensor) or tensor.numel() <= piece.max_elements:
                 self._before[id(tensor)] = tensor.detach().clone()
 
@@ -219,8 +221,7 @@ class CallCheck:
             self.number = number
             judged_any = True
             self._findings.clear()
-            call = OpCall(self.traits, piece.args, piece.kwargs, self.device.type, piece.stored)
-            measures = call.judge(parts, self.arithmetic, self._excuses)
+            measures = self._call_of(piece).judge(parts, self.arithmetic, self._excuses)
             self.measures += [measure.named(measure.name + piece.place(measure.name, results)) for measure in measures]
             self.findings = [self._findings.get(measure.name) for measure in measures if not measure.ok]
             if self.findings:
@@ -241,7 +242,7 @@ class CallCheck:
         return not self.sample or elements <= self.sample.largest
 
     def _written_storages(self) -> set[int]:
-        written = written_tensors(self.traits, self.args, self.kwargs)
+        written = self.traits.written_tensors(self.args, self.kwargs)
         if any(tensor.layout is not torch.strided and not is_sparse(tensor) for tensor in written):
             raise NoReference("it takes a quantized or packed tensor")
         return set(map(compat.storage_key, written))

@@ -14,18 +14,17 @@ import torch
 from torch import Tensor
 
 from runner.core.reasons.excuses import Cause, WhyNot
-from runner.worker.verify.compare import OUTLIER_RATIO, Excuse, differing, finite
-from runner.worker.verify.op.arguments import tensors_among
+from runner.worker.pytorch.arguments import tensors_among
+from runner.worker.pytorch.tensors import finite
+from runner.worker.verify.compare import OUTLIER_RATIO, Excuse, differing
 from runner.worker.verify.op.call import Mismatch
-from runner.worker.verify.op.limits.formula import ALGORITHM_ROUNDINGS, FLOAT32_ROUNDOFF, MARGIN
+from runner.worker.verify.op.limits.formula import ALGORITHM_ROUNDINGS, FLOAT32_ROUNDOFF, MARGIN, MAX_SQUARABLE
 from runner.worker.verify.op.limits.sensitivity import Kind
 from runner.worker.verify.op.pieces.axes import Axes, Label, labelled_dims, splits_of
 from runner.worker.verify.references import NoReference
 
 Marks = Callable[[Tensor], Tensor]  # It takes an input, and returns a mask of the elements in question.
 
-# float32 cannot hold a long sum of squares of values above this size, or below its reciprocal.
-MAX_SQUARABLE = 1e15
 # These values are put in place of an input element, to see which results depend on it.
 PROBES = (math.nan, 1e30, -1e30, 0.25)
 # Above this size float32 is only accurate to about a tenth, and attention uses such a value as an exponent.

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from runner.accelerators.arithmetic import Arithmetic
 from runner.worker.pytorch import compat
-from runner.worker.verify.op.arguments import inputs_of, tensors_among
+from runner.worker.pytorch.arguments import tensors_among
 from runner.worker.verify.op.call_reference import CallReference
 from runner.worker.verify.op.limits.sensitivity import Kind, Results
 from runner.worker.verify.op.row import Steps
@@ -83,7 +83,7 @@ def _across_steps(call: "OpCall", arithmetic: Arithmetic, actual: Results, dtype
             same_total = (result.sum() - exact[name].sum()).abs() <= torch.finfo(dtype).eps * exact[name].abs().sum()
             results[name] = result if same_total else exact[name]
             if call.traits.steps is Steps.EQUAL_BINS:
-                values, bins, low, high = inputs_of(call.traits, call.args, call.kwargs)
+                values, bins, low, high = call.traits.inputs(call.args, call.kwargs)
                 results[name] = results[name].clamp(*_bin_bounds(values, bins, low, high, slack))
         elif result.is_floating_point():
             sides = torch.stack([below[name], exact[name], above[name]])

@@ -14,14 +14,10 @@ import torch
 from torch import Tensor
 
 from runner.core.reasons.excuses import Cause
-from runner.worker.verify.op.arguments import (
-    MAX_DENSE_ELEMENTS,
-    is_sparse,
-    map_arguments,
-    tensors_among,
-    tensors_of_call,
-)
+from runner.worker.pytorch.arguments import Args, Kwargs, map_arguments, tensors_among, tensors_of_call
+from runner.worker.pytorch.tensors import is_sparse
 from runner.worker.verify.op.call import StoredValues
+from runner.worker.verify.op.call_reference import MAX_DENSE_ELEMENTS
 from runner.worker.verify.op.limits.formula import TERMS_PER_TRUNCATION
 from runner.worker.verify.op.limits.sensitivity import Kind, Results
 from runner.worker.verify.op.pieces.axes import (
@@ -37,7 +33,7 @@ from runner.worker.verify.op.pieces.axes import (
 from runner.worker.verify.op.pieces.cutting import Piece
 from runner.worker.verify.op.row import Cut, Steps
 from runner.worker.verify.op.traits import OpTraits, dense_traits_of
-from runner.worker.verify.references import Args, Kwargs, NoReference
+from runner.worker.verify.references import NoReference
 
 # A tensor may store this many times the number of elements that are made dense, since its values are copied only once.
 MAX_STORED_RATIO = 8

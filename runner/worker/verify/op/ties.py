@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from runner.worker.pytorch.arguments import Kwargs
 from runner.worker.verify.compare import differing, unequal
 from runner.worker.verify.op.limits.sensitivity import Results
 from runner.worker.verify.op.row import Picks, Writes
 from runner.worker.verify.op.traits import OpTraits
-from runner.worker.verify.references import Kwargs
 
 
 def with_ties_settled(traits: OpTraits, arguments: Kwargs, actual: Results, expected: Results) -> Results:

@@ -6,19 +6,25 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from runner.core.reasons.excuses import Cause, WhyNot
 from runner.worker.pytorch import compat
+from runner.worker.pytorch.arguments import Args, Kwargs, is_written, tensors_among
 from runner.worker.pytorch.compat import OpOverload
-from runner.worker.verify.op.limits.sensitivity import Kind
+from runner.worker.pytorch.dtypes import dtype_name
+from runner.worker.verify.op.limits.sensitivity import Kind, Results
 from runner.worker.verify.op.linalg import CONDITIONS
 from runner.worker.verify.op.row import Row
 from runner.worker.verify.op.table import base_name, row_of
-from runner.worker.verify.references import Args, Kwargs, Source, reference_of
+from runner.worker.verify.references import Source, reference_of
 
 # These are the names of arguments. An op that takes a dropout rate is random only if the rate is above 0.
 DROPOUT_RATES = ("dropout", "dropout_p")
 RUNNING_STATISTICS = ("running_mean", "running_var")
+
+# A call's description shows at most this many tensors of a list.
+MAX_LISTED = 3
 
 
 class Role(Enum):
@@ -65,6 +71,46 @@ class OpTraits(Row):
         """Returns a call's arguments by name, with defaults filled in."""
         return self.defaults | dict(zip(self.arguments, args, strict=False)) | kwargs
 
+    def split(self, arguments: Kwargs) -> tuple[list[Any], Kwargs]:
+        """Takes arguments by name. Returns those that can be passed by position, and the rest by name."""
+        count = sum(not argument.kwarg_only for argument in compat.schema_of(self.op).arguments)
+        count = next((at for at, name in enumerate(self.arguments[:count]) if name not in arguments), count)
+        rest = {name: arguments[name] for name in self.arguments[count:] if name in arguments}
+        return [arguments[name] for name in self.arguments[:count]], rest
+
+    def inputs(self, args: Args, kwargs: Kwargs) -> list[Any]:
+        """Returns a call's arguments in the order of the schema, without any like `out` that only take a result."""
+        bound = self.bind(args, kwargs)
+        return [bound[name] for name in self.arguments if name not in self.written or name not in kwargs]
+
+    def written_tensors(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
+        if not self.written:
+            return []
+        return list(tensors_among(map(self.bind(args, kwargs).get, self.written)))
+
+    def results(self, args: Args, kwargs: Kwargs, returned: Any) -> Results:
+        """Returns the tensors that a call returned or wrote, under names such as `output`, `output 1` and `self[2]`."""
+        if len(self.fresh) > 1:
+            outputs = enumerate(zip(returned, self.fresh, strict=False))
+            found = {f"output {number}": value for number, (value, is_fresh) in outputs if is_fresh}
+        else:
+            found = {"output": returned} if any(self.fresh) else {}
+        if self.written:
+            bound = self.bind(args, kwargs)
+            found |= {name: bound.get(name) for name in self.written}
+        results = {}
+        for name, value in found.items():
+            if isinstance(value, (list, tuple)):
+                results.update({f"{name}[{at}]": item for at, item in enumerate(value) if isinstance(item, Tensor)})
+            elif isinstance(value, Tensor):
+                results[name] = value
+        return results
+
+    def describe(self, args: Args, kwargs: Kwargs) -> str:
+        """Returns a text such as `aten.mm(bf16[8, 4] strides [4, 1], bf16[4, 2] strides [1, 4])`."""
+        parts = [*map(_describe, args), *(f"{key}={_describe(value)}" for key, value in kwargs.items())]
+        return f"{str(self.op).removesuffix('.default')}({', '.join(parts)})"
+
 
 @cache
 def traits_of(op: OpOverload) -> OpTraits:
@@ -84,8 +130,8 @@ def traits_of(op: OpOverload) -> OpTraits:
         kind=_kind(op, row, is_foreach),
         arguments=tuple(argument.name for argument in schema.arguments),
         defaults={arg.name: arg.default_value for arg in schema.arguments if arg.has_default_value()},
-        written=tuple(arg.name for arg in schema.arguments if _is_written(arg) or arg.name in undeclared),
-        fresh=tuple(not _is_written(returned) for returned in schema.returns),
+        written=tuple(arg.name for arg in schema.arguments if is_written(arg) or arg.name in undeclared),
+        fresh=tuple(not is_written(returned) for returned in schema.returns),
         per_tensor=is_foreach or row.fused_optimizer,
         is_solver=name in CONDITIONS,
     )
@@ -114,10 +160,6 @@ def _conventions(name: str) -> dict[str, Any]:
     }
 
 
-def _is_written(argument: torch.Argument) -> bool:
-    return bool(argument.alias_info and argument.alias_info.is_write)
-
-
 def _role(op: OpOverload, row: Row) -> Role:
     if compat.is_composite(op):
         return Role.COMPOSITE
@@ -139,3 +181,20 @@ def _kind(op: OpOverload, row: Row, is_foreach: bool) -> Kind:
     if row.elementwise or torch.Tag.pointwise in op.tags or (is_foreach and not row.foreach_reduces):
         return Kind.POINTWISE
     return Kind.SUMMING
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        if value.is_nested:
+            return f"nested {dtype_name(value.dtype)}"
+        text = f"{dtype_name(value.dtype)}{list(value.shape)}"
+        if value.layout is not torch.strided:
+            return f"{str(value.layout).removeprefix('torch.')} {text}"
+        return f"{text} strides {list(value.stride())}" if value.ndim else text
+    if isinstance(value, (list, tuple)):
+        if len(value) > MAX_LISTED and isinstance(value[0], Tensor):
+            value = [*value[:MAX_LISTED], "..."]
+        return f"[{', '.join(map(_describe, value))}]"
+    if isinstance(value, torch.dtype):
+        return dtype_name(value)
+    return f"{value:g}" if type(value) is float else str(value)

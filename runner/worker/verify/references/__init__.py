@@ -4,4 +4,4 @@ from runner.worker.verify.references.definitions import by_definition
 from runner.worker.verify.references.definitions.optimizers import adam_update
 from runner.worker.verify.references.definitions.tools import IN_FLOAT32
 from runner.worker.verify.references.lookup import is_quantised_op, reference_of, run_in_float64
-from runner.worker.verify.references.registry import Args, Context, Kwargs, NoReference, Source
+from runner.worker.verify.references.registry import Context, NoReference, Source

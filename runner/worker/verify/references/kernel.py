@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from runner.worker.pytorch import compat
+from runner.worker.pytorch.arguments import Args, Kwargs
 from runner.worker.pytorch.compat import OpOverload
 from runner.worker.pytorch.modes import tensors_in
 from runner.worker.verify.references.definitions import definition_of
-from runner.worker.verify.references.registry import Args, Kwargs, NoReference, written_by
+from runner.worker.verify.references.registry import NoReference, written_by
 
 DOWNCAST = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 UPCAST = {single: double for double, single in DOWNCAST.items()}

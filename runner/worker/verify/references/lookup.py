@@ -12,10 +12,11 @@ from typing import Any
 
 from torch import Tensor
 
+from runner.worker.pytorch.arguments import Args, Kwargs
 from runner.worker.pytorch.compat import OpOverload
 from runner.worker.verify.references import definitions, quantised, sparse  # noqa: F401 (they register references)
 from runner.worker.verify.references.kernel import run_kernel
-from runner.worker.verify.references.registry import Args, Context, Kwargs, Reference, Source, register, registered
+from runner.worker.verify.references.registry import Context, Reference, Source, register, registered
 
 OWN_KERNEL = Reference(
     Source.KERNEL, lambda op, args, kwargs, context: run_kernel(op, args, kwargs, context.on_float32)

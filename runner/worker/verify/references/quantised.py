@@ -13,17 +13,10 @@ import torch
 from torch import Tensor
 
 from runner.worker.pytorch import compat
+from runner.worker.pytorch.arguments import Args, Kwargs
 from runner.worker.pytorch.compat import OpOverload
 from runner.worker.verify.references.definitions import recurrent
-from runner.worker.verify.references.registry import (
-    Args,
-    Context,
-    Kwargs,
-    Reference,
-    Source,
-    arguments_by_name,
-    register,
-)
+from runner.worker.verify.references.registry import Context, Reference, Source, arguments_by_name, register
 
 # A float32 kernel may round an activation either way if it is within this fraction of a step of halfway (empirical).
 NEAR_TIE = 2e-4

@@ -9,10 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from runner.core.reasons.excuses import Cause, WhyNot
+from runner.worker.pytorch.arguments import Args, Kwargs, is_written
 from runner.worker.pytorch.compat import OpOverload, schema_of, tree_leaves
-
-Args = Sequence[Any]
-Kwargs = dict[str, Any]
 
 
 class NoReference(Exception):
@@ -108,7 +106,7 @@ def written_arguments(op: OpOverload) -> list[str]:
     return [
         argument.name
         for argument in schema_of(op).arguments
-        if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_")
+        if is_written(argument) or argument.name.startswith("running_")
     ]
 
 

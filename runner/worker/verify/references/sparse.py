@@ -12,13 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.worker.pytorch.arguments import Args, Kwargs
 from runner.worker.pytorch.compat import OpOverload
 from runner.worker.verify.references.definitions import indexed
 from runner.worker.verify.references.definitions.tools import blocks, joined
 from runner.worker.verify.references.registry import (
-    Args,
     Context,
-    Kwargs,
     NoReference,
     Reference,
     Source,

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from runner import Failure
+from runner.worker.pytorch.tensors import CHUNK
 from runner.worker.verify.compare.approximate import compare, measure, measure_each
 from runner.worker.verify.compare.exact import same_bits
-from runner.worker.verify.compare.sizes import CHUNK, size_of
+from runner.worker.verify.compare.sizes import size_of
 
 INF, NAN = math.inf, math.nan
 

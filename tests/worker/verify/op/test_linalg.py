@@ -8,7 +8,6 @@ from torch import linalg
 
 from runner.accelerators.arithmetic import IEEE
 from runner.core.reasons.excuses import Cause
-from runner.worker.verify.op.arguments import named_results
 from runner.worker.verify.op.call import OpCall
 from runner.worker.verify.op.pieces import cutting
 from runner.worker.verify.op.traits import traits_of
@@ -252,7 +251,7 @@ def test_a_large_batch_is_checked_in_pieces(monkeypatch):
 
 
 def right_on(device, op, args, kwargs, returned):
-    results = named_results(info := traits_of(op), args, kwargs, returned)
+    results = (info := traits_of(op)).results(args, kwargs, returned)
     return all(measure.ok for measure in OpCall(info, args, kwargs, device).judge(results, IEEE, lambda _: ()))
 
 

@@ -9,7 +9,6 @@ from runner.core.reasons.excuses import Cause
 from runner.testing import faulty
 from runner.worker.pytorch.modes import Ops
 from runner.worker.verify.checker.mode import OpChecker
-from runner.worker.verify.op.arguments import named_results
 from runner.worker.verify.op.check import CallCheck, Sampling
 from runner.worker.verify.op.pieces import cutting
 from runner.worker.verify.op.pieces.cutting import Pieces
@@ -79,7 +78,7 @@ def test_the_pieces_of_a_healthy_call_are_right_and_cover_every_element(monkeypa
     def cover(op, args, kwargs):
         returned = op(*args, **kwargs)
         if str(op).startswith(start):
-            pieces, results = Pieces(traits_of(op), args, kwargs), named_results(traits_of(op), args, kwargs, returned)
+            pieces, results = Pieces(traits_of(op), args, kwargs), traits_of(op).results(args, kwargs, returned)
             marks = {name: torch.zeros(result.shape, dtype=torch.bool) for name, result in results.items()}
             for piece in pieces:
                 for part in piece.results(marks).values():

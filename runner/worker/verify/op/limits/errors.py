@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from runner.worker.verify.compare import Unequal, differing, finite
+from runner.worker.pytorch.tensors import finite
+from runner.worker.verify.compare import Unequal, differing
 
 
 @dataclass

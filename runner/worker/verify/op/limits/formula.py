@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from runner.worker.pytorch.tensors import finite
 from runner.worker.verify.compare import (
     USELESS_LIMIT,
     WITHOUT_OUTLIERS,
     Measure,
     Unequal,
     defect,
-    finite,
     measure_exactly,
     outlier_cutoffs,
     within,
@@ -44,6 +44,8 @@ FAST_PATH_ELEMENTS = 2**15
 HARMLESS_ERROR = 1e-3
 # In the passes without outliers, an element is also ill-conditioned if it shifts by this many times its size.
 OUTLIER_SHIFT = 8
+# float32 cannot hold a long sum of squares of values above this size, or below its reciprocal.
+MAX_SQUARABLE = 1e15
 
 
 def measure_op(reference: OpReference, name: str, actual: Tensor, left_out: Tensor | None = None) -> Measure:

@@ -14,7 +14,7 @@ from torch import Tensor
 from runner.accelerators.arithmetic import IEEE, Arithmetic
 from runner.worker.pytorch.compat import OpOverload
 from runner.worker.pytorch.modes import Ops
-from runner.worker.verify.compare import finite
+from runner.worker.pytorch.tensors import finite
 from runner.worker.verify.op.table import approximation_error
 from runner.worker.verify.references import IN_FLOAT32
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from runner.core.reasons.excuses import Cause, ErrorSize, WhyNot
-from runner.worker.verify.compare import Excuse, Measure, defect, position, within
+from runner.worker.pytorch.tensors import position
+from runner.worker.verify.compare import Excuse, Measure, defect, within
+from runner.worker.verify.op.limits.formula import MAX_SQUARABLE
 from runner.worker.verify.op.linalg.conditions import CONDITIONS, Condition, Problem
 
-# Beyond this magnitude, or under its reciprocal, float32 cannot hold a long sum of squares.
-SQUARABLE = 1e15
 # A result counts as verified only if its measure would look different with a relative error of this size.
 SMALLEST_FAULT = 0.02
 
@@ -62,10 +62,10 @@ class Residual:
         matrix, errors, right_side = self.problem.matrix, self.condition.errors, self.condition.right_side
         bad_input = ~matrix.isfinite().all(-1, keepdim=True).all(-2, keepdim=True)
         peaks = torch.cat([matrix.abs().amax(-1), matrix.abs().amax(-2)], -1)[..., None, :]  # One per row and column.
-        extreme = ((peaks > SQUARABLE) | ((peaks > 0) & (peaks < 1 / SQUARABLE))).any(-1, keepdim=True)
+        extreme = ((peaks > MAX_SQUARABLE) | ((peaks > 0) & (peaks < 1 / MAX_SQUARABLE))).any(-1, keepdim=True)
         if right_side is not None:
             bad_input = bad_input | ~right_side.isfinite().all(-2, keepdim=True)
-            extreme = extreme | (right_side.abs() > SQUARABLE).any(-2, keepdim=True)
+            extreme = extreme | (right_side.abs() > MAX_SQUARABLE).any(-2, keepdim=True)
         not_finite = ~errors.isfinite()
         yield Excuse(WhyNot(Cause.NOT_FINITE_INPUT), bad_input.expand_as(errors))
         yield Excuse(WhyNot(Cause.OUT_OF_RANGE), extreme & not_finite)
@@ -73,7 +73,7 @@ class Residual:
             yield Excuse(WhyNot(Cause.UNDEFINED), self.problem.singular()[..., None, None] & not_finite)
             for side in (matrix, matrix.mT):  # Gaussian elimination may double the elements in each of its steps.
                 grown = torch.linalg.lu_factor_ex(side.where(side.isfinite(), 0)).LU.abs().amax((-2, -1), keepdim=True)
-                yield Excuse(WhyNot(Cause.OUT_OF_RANGE), (grown > SQUARABLE) & not_finite)
+                yield Excuse(WhyNot(Cause.OUT_OF_RANGE), (grown > MAX_SQUARABLE) & not_finite)
 
 
 def _count_verified(errors: Tensor, sizes: Tensor, scale: Tensor, limit: float) -> tuple[int, int]:

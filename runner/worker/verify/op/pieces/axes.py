@@ -11,11 +11,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from runner.worker.verify.op.arguments import holds_tensor, tensors_among
+from runner.worker.pytorch.arguments import Kwargs, holds_tensor, tensors_among
 from runner.worker.verify.op.limits.sensitivity import Kind
 from runner.worker.verify.op.row import Cut
 from runner.worker.verify.op.traits import OpTraits
-from runner.worker.verify.references import Kwargs
 
 Label = int | str
 Axes = dict[int, Label]  # It labels each dimension that can be cut. A negative dimension counts from the end.

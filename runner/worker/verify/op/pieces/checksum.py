@@ -10,10 +10,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from runner.worker.verify.compare import position
+from runner.worker.pytorch.arguments import Args, Kwargs
+from runner.worker.pytorch.tensors import position
 from runner.worker.verify.op.row import Cut
 from runner.worker.verify.op.traits import OpTraits
-from runner.worker.verify.references import Args, Kwargs
 
 # A checksum adds up this many columns. Rounding would hide more in a longer sum.
 BLOCK = 128

@@ -15,13 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.worker.verify.op.arguments import holds_tensor, tensors_among, tensors_of_call
+from runner.worker.pytorch.arguments import Args, Kwargs, holds_tensor, tensors_among, tensors_of_call
 from runner.worker.verify.op.call import StoredValues
 from runner.worker.verify.op.limits.sensitivity import Results
 from runner.worker.verify.op.pieces.axes import ALL_RESULTS, WHOLE, Axes, Label, Split, labelled_dims, splits_of
 from runner.worker.verify.op.row import Cut
 from runner.worker.verify.op.traits import OpTraits
-from runner.worker.verify.references import Args, Kwargs
 
 # Unless the caller gives a size, a piece has about this much work. This and the next five constants are empirical.
 PIECE = 2**19

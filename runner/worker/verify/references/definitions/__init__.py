@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.worker.pytorch.arguments import Args, Kwargs
 from runner.worker.pytorch.compat import OpOverload, tree_map_only
 from runner.worker.verify.references.definitions import (
     activations,
@@ -28,7 +29,7 @@ from runner.worker.verify.references.definitions import (
     statistics,
 )
 from runner.worker.verify.references.definitions.registry import definition_of
-from runner.worker.verify.references.registry import Args, Kwargs, NoReference, written_by
+from runner.worker.verify.references.registry import NoReference, written_by
 
 __all__ = ["NoReference", "by_definition", "definition_of"]
 

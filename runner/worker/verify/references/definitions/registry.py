@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from runner.worker.pytorch.arguments import Args, Kwargs
 from runner.worker.pytorch.compat import OpOverload, schema_of
 from runner.worker.verify.references.registry import (
-    Args,
     Context,
-    Kwargs,
     NoReference,
     Reference,
     Source,

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from runner.core.trusted import trusted
 from runner.worker.pytorch import compat
-from runner.worker.verify.op.arguments import copy_into, tensors_among
-from runner.worker.verify.op.recording.rough_numbers import rough_bound, rounded, with_rough_numbers
-from runner.worker.verify.op.table import row_of
-from runner.worker.verify.op.traits import OpTraits, Role, traits_of
-from runner.worker.verify.references import Args, Kwargs, NoReference
+from runner.worker.pytorch.arguments import Args, Kwargs, tensors_among
+from runner.worker.pytorch.tensors import ALIGNMENT, copy_into, dense_strides, laid_out
+from runner.worker.verify.op import OpTraits, Role, row_of, traits_of
+from runner.worker.verify.recording.rough_numbers import rough_bound, rounded, with_rough_numbers
+from runner.worker.verify.references import NoReference
 
 Record = dict[str, Any]  # This is JSON, which schemas/workload.schema.json describes.
 # A tensor's mean and standard deviation are estimated from at most this many elements.
@@ -22,8 +22,6 @@ MAX_SAMPLED = 2**12
 MAX_SCANNED = 2**20
 # A value below this is taken to be a mask, as in attention.
 MASK = -1e30
-# A storage offset matters only as far as it misaligns a tensor, so it is kept modulo this many elements.
-ALIGNMENT = 16
 # Values of these types are recorded by their name in the `torch` module.
 NAMED_TYPES = (torch.dtype, torch.layout, torch.memory_format)
 # A forward op is given these values for arguments that its backward op does not take.
@@ -126,7 +124,7 @@ def with_forward_results(traits: OpTraits, arguments: Kwargs) -> Kwargs:
     forward = traits_of(getattr(torch.ops.aten, traits.saved.forward).default)
     given = forward.defaults | FORWARD_DEFAULTS | {"training": arguments.get("train", True)}
     given |= traits.defaults | arguments
-    args, kwargs = split_arguments(forward, {name: given.get(name) for name in forward.arguments})
+    args, kwargs = forward.split({name: given.get(name) for name in forward.arguments})
     results = zip(traits.saved.names.split(), forward.op(*args, **kwargs), strict=False)
     return arguments | {name: result for name, result in results if name in arguments}
 
@@ -143,27 +141,6 @@ def _make_diagonally_dominant(traits: OpTraits, arguments: Kwargs) -> None:
         if traits.ldl_pivots:
             pivots = arguments["pivots"]
             copy_into(pivots, torch.arange(1, size + 1).expand(pivots.shape).to(pivots.device))
-
-
-def split_arguments(traits: OpTraits, arguments: Kwargs) -> tuple[list[Any], Kwargs]:
-    """Returns the arguments that can be passed by position, and the rest by name."""
-    count = sum(not argument.kwarg_only for argument in compat.schema_of(traits.op).arguments)
-    count = next((at for at, name in enumerate(traits.arguments[:count]) if name not in arguments), count)
-    rest = {name: arguments[name] for name in traits.arguments[count:] if name in arguments}
-    return [arguments[name] for name in traits.arguments[:count]], rest
-
-
-def laid_out(values: Tensor, strides: Sequence[int] | None, offset: int, device: torch.device) -> Tensor:
-    """Returns a copy with these strides. It is arranged on the host, as the device's strided copy may be at fault."""
-    strides = strides or dense_strides(values.shape)
-    span = offset + 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides, strict=True))
-    memory = torch.zeros(span if values.numel() else offset, dtype=values.dtype)
-    copy_into(memory.as_strided(values.shape, strides, offset), values)
-    return memory.to(device).as_strided(values.shape, strides, offset)
-
-
-def dense_strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape))]
 
 
 def _named(name: str) -> Any:

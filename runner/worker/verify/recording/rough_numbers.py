@@ -10,8 +10,8 @@ import re
 from typing import Any
 
 from runner.worker.pytorch import compat
-from runner.worker.verify.op.traits import OpTraits
-from runner.worker.verify.references import Kwargs
+from runner.worker.pytorch.arguments import Kwargs
+from runner.worker.verify.op import OpTraits
 
 # Float arguments with these names are not rounded, because they are a model's constants or must agree with its shapes.
 CONSTANT_ARGUMENTS = re.compile(r"eps(ilon)?|beta[12]|momentum|scales(_[dhw])?|scale_factors")

@@ -1,1 +1,0 @@
-"""Describes a call as plain data, and makes the same call again from that description."""
