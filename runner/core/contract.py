@@ -34,6 +34,9 @@ BUILT_IN = "runner.worker.checks."  # the start of their modules' names
 # A case that has saved a wrong call reports its `path` and `error` under this name. The engine takes the value out.
 SAVED_CALL = "_saved_call"
 Values = dict[str, Any]
+# A number bounds both the relative L2 error and the largest error over the largest reference value. A dict gives `rtol`
+# and `atol` for each element.
+Tolerance = float | dict[str, float]
 CheckFunction = TypeVar("CheckFunction", bound=Callable[..., Values])
 
 
@@ -93,7 +96,7 @@ class Context:
         """The target's device. In a `fresh` or `exclusive` check, torch is untouched until this is read."""
         return self._open()
 
-    def tolerance(self, dtype: str = "fp32") -> float | dict[str, float] | None:
+    def tolerance(self, dtype: str = "fp32") -> Tolerance | None:
         """The suite's limit for this dtype: a number, `{rtol, atol}`, or None where it leaves that to the check."""
         return self._tolerances.get("*", self._tolerances.get(dtype))
 

@@ -7,7 +7,7 @@ module has no answer, the answer is None or a `Skip`, never a guess.
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import torch
@@ -20,6 +20,7 @@ from runner.worker.backends.family import Family
 from runner.worker.backends.op_trace import OpTrace, Work
 from runner.worker.backends.refusal import is_refusal
 from runner.worker.pytorch import compat
+from runner.worker.pytorch.dtypes import Precision
 from runner.worker.pytorch.flags import preserved_flags
 from runner.worker.pytorch.modes import Ops, tensors_in
 
@@ -121,6 +122,18 @@ class Backend(Family):
     def holds(self, tensor: Tensor) -> bool:
         return tensor.device == self.device
 
+    def copied_to_host(self, tensors: dict[str, Tensor], spread: bool = False) -> dict[str, Tensor]:
+        """Waits for the device, and returns the tensors on the CPU. It fails if one of them was not on the device.
+
+        A model that is `spread` over several devices may have its results on any of them.
+        """
+        self.synchronize()
+        for name, tensor in tensors.items():
+            is_on_target = tensor.device.type == self.device.type if spread else self.holds(tensor)
+            if not is_on_target:
+                raise Failure(f"{name} is on {tensor.device}, not on {self.device}")
+        return {name: tensor.detach().cpu() for name, tensor in tensors.items()}
+
     def native(self, dtype: str) -> bool | None:
         """Whether the hardware computes in `fp32`, `tf32`, `bf16` or `fp16` itself, with no emulation. None: unknown.
 
@@ -132,6 +145,11 @@ class Backend(Family):
         if not (has := self.native("tf32")):
             known = "has no TF32" if has is False else "is not known to have TF32"
             raise Skip(f"not applicable: {self.device} {known}", applicable=False)
+
+    def require_autocast(self, precision: Precision) -> None:
+        if why := self.why_no_autocast(precision.dtype):
+            lacking = f"torch {torch.__version__} has no {precision.name} autocast on {self.device}"
+            raise Skip(f"not applicable: {lacking}: {why}", applicable=False)
 
     def half(self) -> str:
         """Returns the low precision that one would train in here."""
@@ -157,6 +175,11 @@ class Backend(Family):
     def arithmetic(self) -> Arithmetic:
         """Returns how it falls short of IEEE arithmetic when it is healthy."""
         return Arithmetic()
+
+    def arithmetic_in(self, precision: Precision) -> Arithmetic:
+        """Returns how it rounds in this precision, including the bits that its matrix products drop."""
+        bits = precision.bits if precision.name == "tf32" else self.product_bits(precision.name)
+        return replace(self.arithmetic(), products=2.0 ** (1 - bits)) if bits else self.arithmetic()
 
     def compiler(self) -> str:
         """Returns the name of the device's torch.compile backend."""

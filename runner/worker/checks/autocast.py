@@ -3,7 +3,7 @@ from runner.core.reasons.trouble import Trouble
 from runner.worker.models import Model
 from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.verify.float64 import PassOptions
-from runner.worker.verify.model import CheckOptions, gradient_values, missing_gradients, run_model, verify_pass
+from runner.worker.verify.model import CheckOptions, ModelRun, missing_gradients
 
 
 @check("autocast")
@@ -21,16 +21,15 @@ def autocast(
     precision = PRECISIONS[dtype or ctx.backend.half()]
     ctx.report(dtype=precision.name)
     options = PassOptions(precision, gradients=True, autocast=True)
-    check_options = CheckOptions(ops, layers, tuple(surrogate))
-    actual, observer = run_model(ctx, model, options, check_options)
-    ctx.report(**gradient_values(model, actual))
-    if actual.dtypes.isdisjoint(ctx.backend.autocast_dtypes(model.held, precision.dtype)):
+    run = ModelRun.on_target(ctx, model, options, CheckOptions(ops, layers, tuple(surrogate)))
+    run.report_gradients()
+    if run.actual.dtypes.isdisjoint(ctx.backend.autocast_dtypes(model.held, precision.dtype)):
         raise Failure(
             f"no op ran in {precision.name}: autocast has no effect on {ctx.backend.device}, "
             f"or model {model.name!r} has no op that it casts",
             trouble=Trouble.SETUP,
         )
-    values = verify_pass(ctx, model, options, actual, observer, check_options)
-    if missing := missing_gradients(ctx, model, actual, unused):
+    values = run.verify()
+    if missing := missing_gradients(ctx, model, run.actual, unused):
         ctx.warn(missing)  # the reference has none either, so the precision is not at fault
     return values

@@ -1,5 +1,6 @@
 """The precisions that a suite can name, and the default limits on their error."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -29,6 +30,7 @@ PRECISIONS = {
         Precision("fp16", torch.float16, 11, limit=4e-3, builtin_limit=4e-3, layer_limit=2e-3),
     )
 }
+HALVES = {precision.dtype: precision for precision in PRECISIONS.values() if precision.dtype.itemsize < 4}
 DTYPES = {
     "fp64": torch.float64,
     **{name: PRECISIONS[name].dtype for name in ("fp32", "bf16", "fp16")},
@@ -38,3 +40,14 @@ DTYPES = {
 
 def dtype_name(dtype: torch.dtype) -> str:
     return next((name for name, known in DTYPES.items() if known == dtype), str(dtype).removeprefix("torch."))
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """Returns the dtype to which autocast now casts on this type of device, or None if it is off."""
+    enabled = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if enabled else None
+
+
+def coarsest(precision: Precision, dtypes: Iterable[torch.dtype]) -> Precision:
+    """Returns whichever has the fewest bits: this precision, or a half precision among the dtypes."""
+    return min([precision, *(HALVES[dtype] for dtype in dtypes if dtype in HALVES)], key=lambda each: each.bits)

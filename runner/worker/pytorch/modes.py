@@ -1,6 +1,7 @@
 """Modes that intercept a model's work: each torch function that Python calls, or each op that reaches a kernel."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from runner.worker.pytorch.compat import DispatchMode, conjugates_for, tree_leav
 
 # A handler is given the intercepted function or op with its arguments, and returns the result.
 Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+ContextFactory = Callable[[], AbstractContextManager[object]]
 
 
 def unchanged(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

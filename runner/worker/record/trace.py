@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from runner.core.trusted import trusted
 from runner.worker.models import Model
 from runner.worker.models.inputs import Arguments
+from runner.worker.models.loss import loss_weights
 from runner.worker.models.outputs import select_outputs, split_outputs
 from runner.worker.pytorch.compat import plain_torch
 from runner.worker.pytorch.dtypes import PRECISIONS
@@ -23,7 +24,7 @@ from runner.worker.pytorch.modes import Run
 from runner.worker.pytorch.tensors import as_real
 from runner.worker.record.sketch import ALWAYS_MASK, checksum_of, hashed_weights, sketch_of
 from runner.worker.verify.compare import sizes_of
-from runner.worker.verify.float64 import Lazy, PassOptions, Rounding, in_float64, loss_weights
+from runner.worker.verify.float64 import Lazy, PassOptions, Rounding, in_float64
 from runner.worker.verify.whole_pass import GRADIENT
 
 SECTIONS = (

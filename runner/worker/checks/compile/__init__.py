@@ -9,7 +9,7 @@ from functools import cache, partial
 
 from runner.core.contract import Context, Values, check
 from runner.worker.checks.compile.call_log import CallLog, CallResult, NotTried
-from runner.worker.checks.compile.calls import Variation, is_random
+from runner.worker.checks.compile.calls import Variation
 from runner.worker.checks.compile.dropout import judge_dropout, without_dropout
 from runner.worker.checks.compile.sequence import CallSequence
 from runner.worker.checks.compile.settings import CompileSettings
@@ -17,7 +17,8 @@ from runner.worker.checks.compile.variations import VariationPlan, plan_variatio
 from runner.worker.models import Model
 from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.verify.float64 import PassOptions
-from runner.worker.verify.model import CheckOptions, run_model, run_pass, verify_pass
+from runner.worker.verify.model import CheckOptions, ModelRun, run_pass
+from runner.worker.verify.whole_pass import is_random
 
 WAYS = ("gradients", "no_grad", "autocast_fp16", "autocast_bf16", "autocast_no_grad", "dropout")
 
@@ -44,7 +45,8 @@ def compile_(
 
     deterministic = _deterministic_version(model)
     if deterministic is not None:
-        _verify_eager(ctx, deterministic, base)
+        eager = ModelRun.on_target(ctx, deterministic, base, CheckOptions(ops="none")).verify()
+        ctx.report(eager_error=eager["error"])
 
     order = [way for way in WAYS if way in (ways or WAYS)]
     if not base.gradients:  # A pass rests on the first way, so an inference model starts with `no_grad`.
@@ -75,13 +77,6 @@ def _deterministic_version(model: Model) -> Model | None:
         return model
     model = without_dropout(model)
     return None if is_random(model) else model
-
-
-def _verify_eager(ctx: Context, model: Model, options: PassOptions) -> None:
-    check_options = CheckOptions(ops="none")
-    eager, observer = run_model(ctx, model, options, check_options)
-    values = verify_pass(ctx, model, options, eager, observer, check_options)
-    ctx.report(eager_error=values["error"])
 
 
 def _first_input_is_float(model: Model) -> bool:

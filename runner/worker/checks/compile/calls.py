@@ -16,9 +16,9 @@ from runner.worker.models.model import Model
 from runner.worker.pytorch import compat
 from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.pytorch.flags import preserved_flags
-from runner.worker.verify.compare import compare, differing
-from runner.worker.verify.float64 import Float64Pass, Pass, PassOptions, in_float64
-from runner.worker.verify.whole_pass import SEEDS_TO_TRY
+from runner.worker.verify.compare import differing
+from runner.worker.verify.float64 import PassOptions, in_float64
+from runner.worker.verify.whole_pass import is_random
 
 WEIGHT_FACTOR = 0.9  # To imitate an optimizer's step between two calls, each weight is multiplied by this.
 CHANGED_INPUT = "changed elements of input "  # This and an input's index name the mask of what a call wrote to.
@@ -127,21 +127,12 @@ def rehearse(model: Model, variation: Variation, earlier: tuple[Variation, ...] 
         # The reference rewords some of the model's errors as `CannotCheck`.
         original = error.__context__ if isinstance(error, CannotCheck) else None
         raise NotTried(f"the model raises {error_summary(original or error)}") from None
-    if _has_nan(result):
+    if result.gives_nan:
         raise NotTried("the model gives NaN, even in float64")
     if is_random(call, result):
         raise NotTried("the model's outputs are random")
     changed = [name for name, mask in (result.discrete or {}).items() if name.startswith(CHANGED_INPUT) and mask.any()]
     return replace(call, overwritten_inputs=frozenset(int(name.removeprefix(CHANGED_INPUT)) for name in changed))
-
-
-def is_random(model: Model, first: Float64Pass | None = None) -> bool:
-    """Returns whether the float outputs depend on torch's seed. `first` is a float64 pass, if one was made already."""
-    first = first or in_float64(model, FP32_WITH_GRADIENTS)
-    if not first.drew_random_numbers or not first.outputs or _has_nan(first):
-        return False
-    others = (in_float64(model, FP32_WITH_GRADIENTS, seed=seed) for seed in range(SEEDS_TO_TRY))
-    return any(not compare(other.outputs, first.outputs, 1e-7).ok for other in others)
 
 
 def error_summary(error: BaseException) -> str:
@@ -155,10 +146,6 @@ def python_numbers(inputs: Arguments) -> list[float]:
 
 def _is_number(value: object) -> bool:
     return type(value) in (int, float)
-
-
-def _has_nan(result: Pass) -> bool:
-    return any(output.isnan().any() for output in result.outputs.values())
 
 
 def _resized(tensor: Tensor, index: int, filler: Tensor, sizes: dict[TensorAxis, int]) -> Tensor:

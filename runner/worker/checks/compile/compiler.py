@@ -13,11 +13,10 @@ from runner.core.contract import Blaming, Context, Failure
 from runner.core.reasons.trouble import Trouble
 from runner.worker.backends import Backend
 from runner.worker.checks.compile.call_log import NotTried
-from runner.worker.checks.compile.graph_decisions import recording_decisions
 from runner.worker.checks.compile.settings import CompileSettings
 from runner.worker.models.model import Model
 from runner.worker.pytorch import compat
-from runner.worker.verify.float64 import Decisions, Pass, PassOptions
+from runner.worker.verify.float64 import Decisions, Pass, PassOptions, recording_decisions
 from runner.worker.verify.model import on_device, run_pass
 
 

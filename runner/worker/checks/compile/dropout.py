@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from runner.core.contract import Context
 from runner.core.trusted import trusted
 from runner.worker.checks.compile.call_log import CallResult, NotTried
-from runner.worker.checks.compile.calls import FP32_WITH_GRADIENTS, error_summary, is_random
+from runner.worker.checks.compile.calls import FP32_WITH_GRADIENTS, error_summary
 from runner.worker.checks.compile.compiler import CountingCompiler, Miscompiled, PlacedModel, compiled, run_compiled
 from runner.worker.checks.compile.eager_errors import skip_if_unsupported
 from runner.worker.checks.compile.seeded import SLOPE_LIMIT, SeededModel
@@ -29,6 +29,7 @@ from runner.worker.models.lending import Lender
 from runner.worker.models.model import Model
 from runner.worker.pytorch import compat
 from runner.worker.verify.compare import compare, same_tensors
+from runner.worker.verify.whole_pass import is_random
 
 OPTIONS = FP32_WITH_GRADIENTS  # In a lower precision, rounding would be larger than the finite differences.
 WHERE = "seen in training mode, with dropout on"

@@ -17,9 +17,10 @@ from torch import Tensor
 from runner.core.trusted import trusted
 from runner.worker.checks.compile.calls import between_calls
 from runner.worker.checks.compile.compiler import PlacedModel
+from runner.worker.models.loss import loss_weights
 from runner.worker.models.model import Model
-from runner.worker.pytorch.tensors import as_real
-from runner.worker.verify.float64 import Pass, loss_weights
+from runner.worker.pytorch.tensors import as_real, finite
+from runner.worker.verify.float64 import Pass
 
 # These steps, relative to a parameter's RMS, are tried in turn until a slope's relative error is within the limit.
 STEP_SIZES = (1e-3, 3e-4, 1e-4, 1e-2)
@@ -121,14 +122,10 @@ class SeededModel:
         """Returns the loss that the backward pass starts from, summed in float64."""
         weights = loss_weights(result.outputs, self._model.seed)
         products = (output * weights[name].double() for name, output in result.outputs.items())
-        return sum(float(_finite(product).sum()) for product in products)
+        return sum(float(finite(as_real(product)).sum()) for product in products)
 
 
 @trusted()
 def _sample(output: Tensor) -> Tensor:
     values = as_real(output).flatten()
     return _finite(values[:: len(values) // MAX_SAMPLED + 1].double())
-
-
-def _finite(tensor: Tensor) -> Tensor:
-    return as_real(tensor).nan_to_num(nan=0, posinf=0, neginf=0)

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from runner.core.contract import Context, Failure, Skip
+from runner.core.contract import Context, Failure, Skip, Tolerance
 from runner.worker.checks.compile.call_log import CallResult, NotTried
 from runner.worker.checks.compile.calls import ModelAtCall, Variation, between_calls, rehearse
 from runner.worker.checks.compile.compiler import CountingCompiler, Miscompiled, compiled, run_compiled
@@ -16,7 +16,7 @@ from runner.worker.checks.compile.eager_errors import skip_if_unsupported
 from runner.worker.checks.compile.settings import CompileSettings
 from runner.worker.models.model import Model
 from runner.worker.pytorch.dtypes import dtype_name
-from runner.worker.verify.compare import Comparison, Measure, Tolerance, defect, size_of
+from runner.worker.verify.compare import Comparison, Measure, defect, size_of
 from runner.worker.verify.float64 import Decisions, Pass, PassOptions
 from runner.worker.verify.model import (
     PassObserver,
@@ -24,7 +24,6 @@ from runner.worker.verify.model import (
     judge_with_decisions,
     measure_to_report,
     record_decisions,
-    require_autocast,
     run_observed,
     why_pass_is_inconclusive,
 )
@@ -69,7 +68,8 @@ class CallSequence(ExitStack):
     def _run_eager(self, call: ModelAtCall, essential: bool) -> Pass:
         backend, options = self._ctx.backend, self.options
         try:
-            require_autocast(backend, options)
+            if options.autocast:
+                backend.require_autocast(options.precision)
             with nullcontext() if essential else skip_if_unsupported(backend, options):
                 eager = run_observed(backend, call, options)
         except Skip as unsupported:
@@ -135,7 +135,7 @@ class CallSequence(ExitStack):
         if options.precision.name == "fp16" and (
             comparison.worst.defect or fp16_overflow(backend, call, options, comparison)
         ):
-            observer = PassObserver.of(backend, options, "distinct")
+            observer = PassObserver(backend, options, "distinct")
             run_observed(backend, call, options, observer)
             if not observer.faults:  # Every op is right, so the values are just too large for fp16.
                 raise unsuitable
@@ -144,8 +144,8 @@ class CallSequence(ExitStack):
 
 def _wrong_dtypes(actual: Pass, eager: Pass, options: PassOptions) -> Iterator[Measure]:
     """Yields a mismatch for each output whose dtype is not the one that it has in eager mode."""
-    outputs = actual.outputs | (actual.discrete or {})
-    for name, expected in (eager.outputs | (eager.discrete or {})).items():
+    outputs = actual.all_outputs
+    for name, expected in eager.all_outputs.items():
         dtype = outputs.get(name, expected).dtype
         # A fused eager layer may return autocast's dtype where the same layer, compiled op by op, returns float32.
         unfused = options.autocast and dtype is torch.float32 and expected.dtype is options.precision.dtype

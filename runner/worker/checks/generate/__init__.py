@@ -26,9 +26,7 @@ from runner.worker.verify.model import (
     report_error,
     require_supported,
     run_pass,
-    same_outputs,
     skip_if_digits_are_lost,
-    why_ops_are_inconclusive,
 )
 from runner.worker.verify.whole_pass import Limits, judge_pass
 
@@ -52,7 +50,7 @@ def generate(
     comparison = _judge(ctx, generation, observer)
 
     inconclusive = [measure for measure in comparison.measures if measure.inconclusive]
-    if inconclusive and (gap := why_ops_are_inconclusive(observer)):
+    if inconclusive and (gap := observer.why_inconclusive()):
         if ops is None and not observer.compared:  # Checking each op is slow on this device, but nothing else can tell.
             return generate(ctx, model=model, dtype=dtype, new_tokens=new_tokens, padding=padding, ops="distinct")
         first = inconclusive[0]
@@ -85,7 +83,7 @@ def _decode_on_target(
     progress.stage("decoding, with each op checked")
     observed = run_pass(backend, decoding, options, around_pass=lambda: observer)
     plain, tokens_per_second = _run_timed(backend, decoding, options)
-    observer.same_bits = same_outputs(plain, observed)
+    observer.same_bits = plain.same_outputs(observed)
     del observed
     tokens = CHOSEN_TOKENS[model] = (plain.discrete or {})[TOKENS]
     ctx.report(tokens_per_second=tokens_per_second, **_token_values(model, decoding, tokens))

@@ -13,7 +13,7 @@ from runner.accelerators.arithmetic import IEEE, Arithmetic
 from runner.worker.pytorch.compat import OpOverload, storage_key
 from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.pytorch.modes import Run, tensors_in
-from runner.worker.verify.float64 import ROUNDING_FUNCTIONS, Decisions, Lazy, PassOptions, Rounding
+from runner.worker.verify.float64 import Decisions, Lazy, PassOptions, Rounding
 
 
 class RoundingExceptPositions(Rounding):
@@ -49,8 +49,7 @@ class _DecisionsExceptPositions(Decisions):
     """Records decisions such as the choice of experts, but not an integer that was made from a half-precision value."""
 
     def record(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        key = self._key(function, args, kwargs)
-        if key and key[0] in ("long", "int", *ROUNDING_FUNCTIONS) and args[0].itemsize < 4:
+        if self.rounds_to_integer(function, args, kwargs) and args[0].itemsize < 4:
             return function(*args, **kwargs)
         return super().record(function, args, kwargs)
 

@@ -13,7 +13,7 @@ from runner.worker.models import Model
 from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.verify.compare import Comparison, Measure, compare, same_bits
 from runner.worker.verify.float64 import PassOptions
-from runner.worker.verify.model import copied_to_host, on_device, run_observed, skip_if_trivial
+from runner.worker.verify.model import on_device, run_observed, skip_if_trivial
 
 WARM_UPS = 2  # The work runs this many times before it is captured.
 
@@ -83,4 +83,4 @@ def _capture(backend: Backend, model: Model, work: CapturedWork) -> Graph:
 
 
 def _snapshot(backend: Backend, results: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.clone() for name, tensor in copied_to_host(backend, results).items()}
+    return {name: tensor.clone() for name, tensor in backend.copied_to_host(results).items()}

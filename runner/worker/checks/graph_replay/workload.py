@@ -9,9 +9,10 @@ from runner.core.trusted import trusted
 from runner.worker.backends import Backend
 from runner.worker.checks.graph_replay.probes import PROBE, probing
 from runner.worker.models.inputs import Arguments
+from runner.worker.models.loss import loss_weights, weighted_loss
 from runner.worker.models.model import Model
 from runner.worker.verify.compare import Comparison, compare, measure, size_of
-from runner.worker.verify.float64 import Pass, PassOptions, loss_weights, weighted_loss
+from runner.worker.verify.float64 import Pass, PassOptions
 from runner.worker.verify.model import judge_with_decisions, skip_if_digits_are_lost
 from runner.worker.verify.whole_pass import GRADIENT, Limits
 

@@ -16,7 +16,6 @@ from runner.worker.checks.kernels.replay import Replay
 from runner.worker.checks.kernels.sweep import Sweep
 from runner.worker.checks.kernels.wrong_ops import find_wrong_ops
 from runner.worker.pytorch.dtypes import PRECISIONS
-from runner.worker.verify.checker import report_excused
 
 
 @check("kernels")
@@ -59,7 +58,7 @@ def _replay_workload(ctx: Context, path: str, excuse_known_faults: bool) -> None
     replay = Replay(ctx.backend, ctx.seed, excuse_known_faults)
     replay.run(calls, ctx.progress)
     replay.report(ctx)
-    report_excused(ctx, replay.excused)
+    replay.report_excused(ctx)
 
     if replay.faults:
         raise Failure("\n".join(replay.report_wrong_ops(ctx)))

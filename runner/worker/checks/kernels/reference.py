@@ -4,8 +4,7 @@ Each fused op is replaced by its definition in simple ops, so that on target `cp
 limits are those of the op checker, from `measure_op`. Here they apply to a whole function and its gradients.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,8 +17,8 @@ from runner.worker.checks.kernels.table import Op, Operand, Sample
 from runner.worker.checks.kernels.values import OperandGenerator
 from runner.worker.pytorch.modes import Ops
 from runner.worker.pytorch.tensors import finite
-from runner.worker.verify.compare import GARBAGE_RATIO, Measure, defect, differing, measure_exactly, same_bits, unequal
-from runner.worker.verify.op import FEW_ELEMENTS, MAX_DRAWS, Kind, OpReference, Results, Sensitivity, measure_op
+from runner.worker.verify.compare import Measure, defect, garbage_among, measure_exactly, same_bits, unequal
+from runner.worker.verify.op import Kind, OpReference, Results, measure_op
 from runner.worker.verify.references import by_definition
 
 
@@ -45,8 +44,7 @@ class SampleReference(OpReference):
         self._operand_generator = OperandGenerator(seed, f"{op.name} {sample} {values}", dtype)
         self._last_judged: dict[str, tuple[Tensor, Measure]] = {}  # by the result's name
         operands = self._draw_operands()
-        with Ops(by_definition):
-            super().__init__(op.kind, operands, arithmetic)
+        super().__init__(op.kind, operands, arithmetic)
         self._longest_axis = self.length
         self.accumulates = arithmetic.narrow_sums and op.kind is Kind.SUMMING
         before = {f"operand {position}": operand for position, operand in enumerate(operands)}
@@ -58,20 +56,9 @@ class SampleReference(OpReference):
     def run_on_others(self) -> Results:
         return self._run(self._draw_operands(), {})
 
-    def sensitivities(
-        self, name: str, roundoff: float, left_out: Tensor | None = None, steepest: float = math.inf
-    ) -> Iterator[Sensitivity]:
-        """Yields the estimates of the base class, with the definitions running below the mode that perturbs.
-
-        So the steps inside a definition are not perturbed. A device does not round them, so they widen no limit.
-        """
-        estimates = super().sensitivities(name, roundoff, left_out, steepest)
-        while True:
-            with Ops(by_definition):
-                estimate = next(estimates, None)
-            if estimate is None:
-                return
-            yield estimate
+    def around_run(self) -> Ops:
+        """A device does not round the steps inside a definition, so they are not perturbed, and widen no limit."""
+        return Ops(by_definition)
 
     def generator(self) -> torch.Generator:
         return self._operand_generator.generator()
@@ -104,14 +91,11 @@ class SampleReference(OpReference):
             return None
         if actual.shape != expected.shape or actual.dtype != self._expected_dtype(name):
             return None
-        typical = [finite(expected.double())]
-        if expected.numel() < FEW_ELEMENTS:
-            with Ops(by_definition):
-                typical += [finite(self.run_on_others()[name].double()) for _ in range(MAX_DRAWS)]
+        typical = [finite(result.double()) for result in self.typical_results(name)]
         norm = max(float(result.norm()) for result in typical)
         peak = max(float(result.abs().max()) for result in typical)
         errors = actual.double() - expected.double()
-        garbage = ~(errors.abs() <= GARBAGE_RATIO * peak) & differing(actual, expected.to(actual.dtype))
+        garbage = garbage_among(actual, expected, errors, peak)
         error = float(finite(errors).masked_fill(garbage, 0).norm())
         return ErrorSize(float(garbage.double().mean()), error / norm if norm else 0)
 

@@ -19,8 +19,6 @@ from runner.worker.pytorch.dtypes import PRECISIONS, dtype_name
 from runner.worker.pytorch.tensors import HOST
 from runner.worker.verify.checker import OpChecker, known_excuses, platform_of
 from runner.worker.verify.compare import Excuse, worst
-from runner.worker.verify.float64 import PassOptions
-from runner.worker.verify.model import arithmetic_of
 from runner.worker.verify.op import CallCheck, Mismatch, OpTraits, Sampling
 from runner.worker.verify.recording import (
     arguments_of,
@@ -107,7 +105,7 @@ class Replay(KernelTally):
 
     def _arithmetic(self, call: Record) -> Arithmetic:
         precision = "tf32" if call.get("tf32") else next(iter(_precisions_of(call)), "fp32")
-        return arithmetic_of(self._backend, PassOptions(PRECISIONS[precision]))
+        return self._backend.arithmetic_in(PRECISIONS[precision])
 
 
 def _draw_valid_tensors(call: Record, traits: OpTraits, seed: int) -> list[Tensor]:

@@ -19,8 +19,6 @@ from runner.worker.checks.kernels.tally import KernelTally
 from runner.worker.pytorch.dtypes import Precision
 from runner.worker.verify.checker import known_excuses, platform_of
 from runner.worker.verify.compare import Measure, apply_excuses, defect, worst
-from runner.worker.verify.float64 import PassOptions
-from runner.worker.verify.model import arithmetic_of
 
 # On a lazy device, which compiles each graph, this many runs share one graph. The value is empirical.
 RUNS_PER_GRAPH = 32
@@ -75,7 +73,7 @@ class Sweep(KernelTally):
         super().__init__("samples")
         self._backend, self._precision, self._seed = backend, precision, seed
         self.platform = platform_of(backend)
-        self.arithmetic = arithmetic_of(backend, PassOptions(precision))
+        self.arithmetic = backend.arithmetic_in(precision)
         self.failures: dict[str, str] = {}  # the description of each op's first failure
         self.failed_runs: list[DeviceRun] = []  # the runs whose failures `verdict` describes in full
         self.excused_findings: list[tuple[str, Finding]] = []  # each with the name of the known fault that explains it

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from runner.core.contract import Context
 from runner.core.reasons.excuses import Cause, WhyNot, short_reason
 from runner.worker.backends import Backend
-from runner.worker.verify.checker import OpTally, report_faults
+from runner.worker.verify.checker import OpTally
 
 
 class HostFallback(NotImplementedError):
@@ -60,7 +60,7 @@ class KernelTally(OpTally):
         """Reports the first wrong ATen op, if there is one, and returns the lines that describe it."""
         if not self.faults:
             return []
-        return ["an op is wrong on its own inputs:", *self.faults[0].lines(), *report_faults(ctx, self)]
+        return ["an op is wrong on its own inputs:", *self.faults[0].lines(), *self.report_faults(ctx)]
 
     def warn_of_lacking_ops(self, ctx: Context, heading: str) -> None:
         lines = [f"  {op}: {reason}" for op, reason in self.unsupported.items() if op in self.lacking]

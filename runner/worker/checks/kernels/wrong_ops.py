@@ -54,4 +54,4 @@ def _first_wrong_op(ctx: Context, sweep: Sweep, run: DeviceRun) -> OpFault | Non
 
 
 def _blames_a_setting(fault: OpFault | None) -> bool:
-    return bool(fault and fault.verdict and fault.verdict.blame is Blame.SETTING)
+    return fault is not None and fault.blame is Blame.SETTING

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from runner.worker.backends import Backend
 from runner.worker.checks.memory.estimate import Estimate
 from runner.worker.checks.shared.training import densify_gradients, training_settings
+from runner.worker.models.loss import loss_weights, weighted_loss
 from runner.worker.models.model import Model
 from runner.worker.models.outputs import split_outputs
 from runner.worker.pytorch.compat import OpOverload, tree_leaves
 from runner.worker.pytorch.modes import Ops
-from runner.worker.verify.float64 import PassOptions, loss_weights, weighted_loss
-from runner.worker.verify.model import autocast_for
+from runner.worker.verify.float64 import PassOptions
 
 STEPS = 2  # Adam allocates its moments in the first step, so only the second has them beside the activations.
 
@@ -84,7 +84,7 @@ def measure_training(backend: Backend, model: Model, options: PassOptions) -> Us
 
 
 def _backpropagate(backend: Backend, model: Model, options: PassOptions, module: nn.Module) -> None:
-    with autocast_for(backend, options):
+    with options.autocast_on(backend.device):
         outputs, _ = split_outputs(model.results(module, model.inputs().to(backend.device)))
     # The loss's weights are copied even if the target is the CPU, so that they count as on any other device.
     weights = {name: drawn.to(backend.device, copy=True) for name, drawn in loss_weights(outputs, model.seed).items()}

@@ -10,7 +10,6 @@ from runner.worker.backends import Backend
 from runner.worker.models.model import Model
 from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.verify.float64 import PassOptions
-from runner.worker.verify.model import require_autocast
 
 
 def training_options(backend: Backend, model: Model, dtype: str) -> PassOptions:
@@ -19,7 +18,8 @@ def training_options(backend: Backend, model: Model, dtype: str) -> PassOptions:
         raise ValueError(f"model {model.name!r} has no trainable parameter, so there is nothing to train")
     precision = PRECISIONS[backend.half() if dtype == "mixed" else dtype]
     options = PassOptions(precision, gradients=True, autocast=dtype != "fp32")
-    require_autocast(backend, options)
+    if options.autocast:
+        backend.require_autocast(options.precision)
     return options
 
 

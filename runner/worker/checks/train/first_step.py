@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from runner.core.trusted import trusted
 from runner.worker.checks.train.trainer import Trainer
 from runner.worker.models.inputs import Arguments
+from runner.worker.models.loss import loss_weights
 from runner.worker.models.model import Model
 from runner.worker.pytorch.modes import Calls
-from runner.worker.verify.float64 import Pass, PassOptions, buffers_of, changed_buffers, loss_weights
-from runner.worker.verify.model import PassObserver, arithmetic_of, copied_to_host
+from runner.worker.verify.float64 import BufferSnapshot, Pass, PassOptions
+from runner.worker.verify.model import PassObserver
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -28,7 +29,7 @@ class StepModel(Model):
 def first_step(trainer: Trainer, model: Model, options: PassOptions, observer: PassObserver) -> tuple[StepModel, Pass]:
     """Returns the step as a model for the reference to run, and the target's results."""
     decisions = options.decisions()
-    buffers_before = buffers_of(trainer.module)
+    buffers = BufferSnapshot(trainer.module)
 
     def record_decisions(batch_index: int) -> Calls:
         nonlocal decisions
@@ -39,7 +40,7 @@ def first_step(trainer: Trainer, model: Model, options: PassOptions, observer: P
     with observer:
         loss = trainer.step(0, record_decisions)
     gradients = {name: p.grad for name, p in trainer.parameters.items() if p.grad is not None}
-    gradients = copied_to_host(trainer.backend, gradients)
+    gradients = trainer.backend.copied_to_host(gradients)
     with trusted():
         outputs = {"loss": torch.tensor(loss, dtype=torch.float64)}
         # The reference multiplies every output by a random weight before its backward pass, the loss included.
@@ -50,9 +51,9 @@ def first_step(trainer: Trainer, model: Model, options: PassOptions, observer: P
     result = Pass(
         outputs,
         gradients,
-        buffers=changed_buffers(trainer.module, buffers_before),
+        buffers=buffers.changed(),
         decisions=decisions.on_cpu(),
         loss_scale=trainer.loss_scale / abs(weight),
-        arithmetic=arithmetic_of(trainer.backend, options),
+        arithmetic=trainer.backend.arithmetic_in(options.precision),
     )
     return step, observer.annotate(result)

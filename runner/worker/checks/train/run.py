@@ -21,7 +21,7 @@ from runner.worker.checks.train.updates import (
 )
 from runner.worker.models.model import Model
 from runner.worker.verify.float64 import PassOptions
-from runner.worker.verify.model import CheckOptions, PassObserver, missing_gradients, verify_pass
+from runner.worker.verify.model import CheckOptions, ModelRun, PassObserver, missing_gradients
 
 
 @dataclass
@@ -95,10 +95,10 @@ class TrainingRun:
         self.seconds += time.perf_counter() - began
         self.losses.append(float(actual.outputs["loss"]))
         precision = self.options.precision
-        # With `ops` unset, `verify_pass` might run the model again to check its ops, but a step cannot be repeated.
+        # With `ops` unset, `verify` might run the model again to check its ops, but a step cannot be repeated.
         check_options = replace(self.check_options, ops=self.check_options.ops or "distinct")
         try:
-            verify_pass(self.ctx, step, self.options, actual, observer, check_options)
+            ModelRun(self.ctx, step, self.options, check_options, actual, observer).verify()
         except Failure as mismatch:
             raise Failure(f"the first step differs from float64 on the CPU:\n{mismatch}") from None
         if missing := missing_gradients(self.ctx, self.model, actual, self.unused):

@@ -2,5 +2,4 @@
 
 from runner.worker.verify.checker.known_faults import known_excuses, platform_of
 from runner.worker.verify.checker.mode import MAX_TRIES, OpChecker, call_signature
-from runner.worker.verify.checker.report import DIVERGES, report_excused, report_faults, report_ops
 from runner.worker.verify.checker.tally import MAX_FAULTS, OpFault, OpTally

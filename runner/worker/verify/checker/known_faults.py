@@ -12,12 +12,12 @@ import torch
 from runner.core.contract import Context
 from runner.core.reasons.blame import Blame
 from runner.core.reasons.excuses import Cause, Finding, WhyNot
-from runner.worker.verify.checker.tally import OpFault
 from runner.worker.verify.compare import Excuse
 
 if TYPE_CHECKING:
     from runner.machine.known_faults import KnownFault, Platform
     from runner.worker.backends import Backend
+    from runner.worker.verify.checker.tally import OpFault
 
 
 def platform_of(backend: "Backend") -> "Platform":
@@ -46,7 +46,7 @@ def known_excuses(platform: "Platform", finding: Finding) -> Iterator[Excuse]:
             yield Excuse(WhyNot(Cause.KNOWN_FAULT, str(fault), fault.name), up_to=bound)
 
 
-def known_fault_in(ctx: Context, faults: Sequence[OpFault]) -> "KnownFault | None":
+def known_fault_in(ctx: Context, faults: Sequence["OpFault"]) -> "KnownFault | None":
     """Returns the known fault that explains the first wrong op.
 
     The case gets the value `known_fault` only if every wrong op has such an explanation.

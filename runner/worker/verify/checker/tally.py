@@ -1,12 +1,14 @@
-"""Counts the calls that were checked, and keeps a description of the wrong ones."""
+"""Counts the calls that were checked, describes the wrong ones, and reports both as a case's values and warnings."""
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from runner.core.contract import SAVED_CALL, Context
 from runner.core.reasons.blame import Blame
 from runner.core.reasons.excuses import Finding, WhyNot
+from runner.worker.verify.checker.known_faults import known_fault_in
 from runner.worker.verify.compare import Excused, Measure, within, worst
 from runner.worker.verify.explain import Attribution, CallSite, find_blame, save_call_for_case
 from runner.worker.verify.op import CallCheck
@@ -85,3 +87,32 @@ class OpTally:
         if check.measures:
             self.compared[op] += 1
             self.closest = worst(self.closest, *check.measures)
+
+    def report_faults(self, ctx: Context) -> list[str]:
+        """Reports `op`, `blame` and `known_fault` for the first wrong op, and asks the engine for a reproducer of it.
+
+        Returns the lines that follow that op's own in the text of the failure. There are none if no op was wrong.
+        """
+        if not self.faults:
+            return []
+        first, *others = self.faults
+        notes = []
+        ctx.report(op=first.op)
+        if others:
+            notes.append(f"also wrong: {', '.join(fault.op for fault in others)}")
+        if first.verdict:
+            ctx.report(blame=first.verdict.blame.value)
+            notes.append(str(first.verdict))
+        if known := known_fault_in(ctx, self.faults):
+            notes.append(str(known))
+        if first.saved_call:
+            ctx.report(**{SAVED_CALL: {"path": str(first.saved_call), "error": worst(*first.measures).error}})
+        return notes
+
+    def report_excused(self, ctx: Context) -> None:
+        """Reports the first excused mismatch of each op, and warns of those whose cause deserves a warning."""
+        if self.excused:
+            ctx.report(excused={op: str(first) for (op, _), first in reversed(list(self.excused.items()))})
+        for (op, why), first in self.excused.items():
+            if why.cause.warns:
+                ctx.warn(f"{why}\n  {op}: {first.mismatch}")

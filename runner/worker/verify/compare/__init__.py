@@ -1,13 +1,11 @@
 """Compares one tensor with another on the CPU, and returns the result as data."""
 
 from runner.worker.verify.compare.approximate import (
-    GARBAGE_RATIO,
     MAX_LIMIT,
     USELESS_LIMIT,
-    WITHOUT_OUTLIERS,
-    Tolerance,
     compare,
     error_size,
+    garbage_among,
     measure,
     measure_each,
     measure_exactly,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from runner.core.contract import Tolerance
 from runner.core.reasons.excuses import ErrorSize
 from runner.core.trusted import trusted
 from runner.worker.pytorch.tensors import as_real, position
@@ -13,9 +14,6 @@ from runner.worker.verify.compare.exact import differing, unequal
 from runner.worker.verify.compare.measures import Comparison, Measure, defect, error_ratio, within, worst
 from runner.worker.verify.compare.sizes import FLOAT64_MASK, INHERITED_ERROR_FACTOR, Size, chunks_of, size_of, sizes_of
 
-# A number bounds both the relative L2 error and the largest error over the largest reference value. A dict gives `rtol`
-# and `atol` for each element.
-Tolerance = float | dict[str, float]
 # A limit that would accept a result with this relative error proves nothing.
 USELESS_LIMIT = 0.1
 # No limit is widened past this, so that a result which is 10% off fails whatever its own rounding adds.
@@ -26,7 +24,6 @@ GARBAGE_RATIO = 10
 SMALLEST_DTYPE_MASK = 2.0**15
 # `measure` judges small elements by themselves only if they reach this many times their allowed absolute error.
 ABOVE_NOISE = 1000
-WITHOUT_OUTLIERS = "apart from its largest values"
 
 
 def compare(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: Tolerance) -> Comparison:
@@ -132,10 +129,8 @@ class _Relative:
     def measure(self, name: str, tensor: Tensor) -> Measure:
         l2 = error_ratio(math.sqrt(self._squares), self._size.norm)
         peak = error_ratio(self._worst.score, self._size.peak)
-        where = self._worst.describe(tensor)
-        if self._size.below < math.inf:
-            where = f"{WITHOUT_OUTLIERS}, {where}"
-        return Measure(name, tensor.numel(), l2, peak, self._limit, self._limit, where)
+        measure = Measure(name, tensor.numel(), l2, peak, self._limit, self._limit, self._worst.describe(tensor))
+        return measure.apart_from_outliers() if self._size.below < math.inf else measure
 
 
 class _Elementwise:
@@ -168,11 +163,16 @@ class _Elementwise:
 def error_size(actual: Tensor, expected: Tensor) -> ErrorSize:
     """Returns how wrong a result of the right shape is: the worst of its errors with and without its outliers."""
     errors = actual.double() - expected.double()
-    garbage = ~(errors.abs() <= GARBAGE_RATIO * size_of(expected).peak) & differing(actual, expected.to(actual.dtype))
+    garbage = garbage_among(actual, expected, errors, size_of(expected).peak)
     ignored = garbage | ~errors.isfinite()
     actual, expected = (tensor.double().masked_fill(ignored, 0) for tensor in (actual, expected))
     measures = measure_each("", actual, expected, math.inf, sizes_of(expected))
     return ErrorSize(float(garbage.double().mean()), max(m.l2 for m in measures), max(m.peak for m in measures))
+
+
+def garbage_among(actual: Tensor, expected: Tensor, errors: Tensor, peak: float) -> Tensor:
+    """Marks the elements that are wrongly NaN or infinite, or whose error dwarfs `peak`, the largest right value."""
+    return ~(errors.abs() <= GARBAGE_RATIO * peak) & differing(actual, expected.to(actual.dtype))
 
 
 def _not_finite(name: str, actual: Tensor, expected: Tensor, tolerance: Tolerance) -> Measure:

@@ -41,6 +41,10 @@ class Measure:
     def named(self, name: str) -> "Measure":
         return replace(self, name=name) if name != self.name else self
 
+    def apart_from_outliers(self) -> "Measure":
+        """Returns the measure with a description which says that the tensor's outliers were left out."""
+        return replace(self, where=f"apart from its largest values, {self.where}")
+
     @property
     def closest(self) -> tuple[float, float]:
         """The error that comes closest to its limit, and that limit."""

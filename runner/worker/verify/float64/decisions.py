@@ -123,6 +123,11 @@ class Decisions:
         self._recorded[key].append(tensors)
         return result
 
+    def rounds_to_integer(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Returns whether the decision of this call is to round floats, or to cast them to integers."""
+        key = self._key(function, args, kwargs)
+        return key is not None and key[0] in ("long", "int", *ROUNDING_FUNCTIONS)
+
     def on_cpu(self) -> "Decisions":
         """Moves the record from the device to the CPU, and returns it."""
         for calls in self._recorded.values():

@@ -3,8 +3,6 @@
 A pass is one forward call of a model and, if gradients are wanted, one backward call.
 """
 
-import math
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
@@ -15,10 +13,11 @@ from runner.accelerators.arithmetic import IEEE, Arithmetic
 from runner.core.trusted import trusted
 from runner.worker.models.computation import Computation
 from runner.worker.models.inputs import Arguments
+from runner.worker.models.loss import loss_weights, weighted_loss
 from runner.worker.models.outputs import split_outputs
-from runner.worker.pytorch.compat import without_dispatch_modes
 from runner.worker.pytorch.dtypes import Precision
-from runner.worker.verify.compare import Size, same_bits
+from runner.worker.pytorch.modes import ContextFactory
+from runner.worker.verify.compare import Size, same_bits, same_tensors
 from runner.worker.verify.float64.decisions import Decisions, DivergedInputs
 
 # The reference follows a discrete decision of the target if its input is within this many times the precision's limit.
@@ -27,11 +26,6 @@ DECISION_SLACK = 10
 INPUT = "(input)"
 # Messages and comparisons name a buffer with this prefix.
 BUFFER = "buffer "
-# This is added to the model's seed, so that the weights of the loss are not the numbers that its inputs were drawn
-# from.
-LOSS_SEED_OFFSET = 0x7F4A7C15
-
-ContextFactory = Callable[[], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
@@ -53,9 +47,28 @@ class PassOptions:
         """How far the reference may move a tensor to follow a decision, as a share of its largest value."""
         return DECISION_SLACK * self.precision.limit
 
+    @property
+    def other_grad_mode(self) -> str:
+        """The words for the grad mode that such a pass does not use."""
+        return "under no_grad" if self.gradients else "with grad enabled"
+
     def decisions(self, of_ops: bool = False) -> Decisions:
         """Returns an empty record for the discrete decisions of such a pass."""
         return Decisions(self.slack, self.gradients, of_ops)
+
+    def autocast_on(self, device: torch.device) -> AbstractContextManager[object]:
+        """Returns the autocast context of such a pass, which does nothing if the pass uses no autocast."""
+        return torch.autocast(device.type, self.precision.dtype) if self.autocast else nullcontext()
+
+    def trainable(self, module: nn.Module, inputs: Arguments) -> tuple[dict[str, Tensor], Arguments]:
+        """Returns the tensors whose gradients are wanted, by name, and the inputs to call the model with."""
+        leaves: dict[str, Tensor] = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        first = next(iter(inputs.tensors()), None)
+        if first is None or not first.is_floating_point() or not self.input_gradient:
+            return leaves, inputs
+        leaves[INPUT] = first.requires_grad_()
+        # The model gets a clone, as it may overwrite its input, which autograd does not allow for a leaf.
+        return leaves, inputs.map(lambda tensor: tensor.clone() if tensor is first else tensor)
 
 
 @dataclass
@@ -82,6 +95,18 @@ class Pass:
     device_use: DeviceUse = field(default_factory=lambda: DeviceUse(computed=True))
     repeats: bool = False  # a second pass gave the same outputs, bit for bit
 
+    @property
+    def all_outputs(self) -> dict[str, Tensor]:
+        return self.outputs | (self.discrete or {})
+
+    @property
+    def gives_nan(self) -> bool:
+        return any(output.isnan().any() for output in self.outputs.values())
+
+    def same_outputs(self, other: "Pass") -> bool:
+        """Returns whether both passes have the same float outputs, bit for bit."""
+        return same_tensors(self.outputs, other.outputs, same_bits)
+
 
 @dataclass(frozen=True)
 class Float64Pass(Pass):
@@ -91,6 +116,20 @@ class Float64Pass(Pass):
     drew_random_numbers: bool = False  # the model used torch's random number generator
     requested_dtypes: frozenset[torch.dtype] = frozenset()  # the half precisions that the model's own code asked for
     diverged: DivergedInputs = field(default_factory=dict)  # inputs of decisions that were far from the target's
+
+
+class BufferSnapshot:
+    """A copy on the CPU of a module's buffers, which shows later what a pass has changed."""
+
+    @trusted()
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._values = {BUFFER + name: buffer.detach().to("cpu", copy=True) for name, buffer in module.named_buffers()}
+
+    def changed(self) -> dict[str, Tensor]:
+        """Returns the buffers that are new or have changed since the snapshot was taken."""
+        before, after = self._values, BufferSnapshot(self._module)._values
+        return {name: now for name, now in after.items() if name not in before or not same_bits(now, before[name])}
 
 
 def forward_and_backward(
@@ -114,51 +153,3 @@ def forward_and_backward(
             with around_backward():
                 (loss * loss_scale).backward()
     return detached, discrete
-
-
-@trusted()
-def buffers_of(module: nn.Module) -> dict[str, Tensor]:
-    """Returns a copy on the CPU of each of the module's buffers."""
-    return {BUFFER + name: buffer.detach().to("cpu", copy=True) for name, buffer in module.named_buffers()}
-
-
-def changed_buffers(module: nn.Module, before: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Returns the buffers that are new or have changed since `buffers_of` returned `before`."""
-    after = buffers_of(module)
-    return {name: now for name, now in after.items() if name not in before or not same_bits(now, before[name])}
-
-
-def trainable(module: nn.Module, inputs: Arguments, options: PassOptions) -> tuple[dict[str, Tensor], Arguments]:
-    """Returns the tensors whose gradients are wanted, by name, and the inputs to call the model with."""
-    leaves: dict[str, Tensor] = {name: p for name, p in module.named_parameters() if p.requires_grad}
-    first = next(iter(inputs.tensors()), None)
-    if first is None or not first.is_floating_point() or not options.input_gradient:
-        return leaves, inputs
-    leaves[INPUT] = first.requires_grad_()
-    # The model gets a clone, as it may overwrite its input, which autograd does not allow for a leaf.
-    return leaves, inputs.map(lambda tensor: tensor.clone() if tensor is first else tensor)
-
-
-@trusted()
-def loss_weights(outputs: dict[str, Tensor], seed: int) -> dict[str, Tensor]:
-    """Draws a random weight for each output element.
-
-    The loss is a weighted sum, because a plain mean would leave most gradients zero after a LayerNorm.
-    """
-    generator = torch.Generator().manual_seed(seed + LOSS_SEED_OFFSET)
-    with without_dispatch_modes():  # the reference's modes would draw in float64, which gives other numbers
-        return {
-            name: torch.randn(tensor.shape, generator=generator, dtype=torch.float32) / math.sqrt(tensor.numel() or 1)
-            for name, tensor in outputs.items()
-        }
-
-
-def weighted_loss(outputs: dict[str, Tensor], weights: dict[str, Tensor]) -> Tensor:
-    """Returns the sum of all output elements, each times its weight."""
-    sums = []
-    for name, output in outputs.items():
-        weighted = output * weights[name].to(output.device)
-        if weighted.is_complex():
-            weighted = weighted.real + weighted.imag
-        sums.append(weighted.sum())
-    return torch.stack(sums).sum()

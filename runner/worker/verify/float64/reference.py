@@ -19,13 +19,11 @@ from runner.worker.verify.float64.gradcheck import GradientCheck
 from runner.worker.verify.float64.gradient_stream import GradientStream, Receiver
 from runner.worker.verify.float64.lazy import Deferred, Lazy
 from runner.worker.verify.float64.passes import (
+    BufferSnapshot,
     Float64Pass,
     Pass,
     PassOptions,
-    buffers_of,
-    changed_buffers,
     forward_and_backward,
-    trainable,
 )
 from runner.worker.verify.float64.requested_dtypes import RequestedDtypes
 from runner.worker.verify.float64.rounding import Rounding
@@ -122,11 +120,11 @@ def in_float64(
             torch.default_generator.manual_seed(seed)
             given, requested = model.inputs(), RequestedDtypes()
             requested.note_values(given.tensors())
-            leaves, inputs = trainable(module, given.map(partial(float64_copy_of, rounding)), options)
+            leaves, inputs = options.trainable(module, given.map(partial(float64_copy_of, rounding)))
             gradients = GradientStream(receive, loss_scale, until, gradients_in_parts)
             for name, leaf in leaves.items():
                 stack.callback(leaf.register_post_accumulate_grad_hook(partial(gradients.take, name)).remove)
-            buffers_before, random_state_before = buffers_of(module), torch.get_rng_state()
+            buffers, random_state_before = BufferSnapshot(module), torch.get_rng_state()
 
             stack.enter_context(float64_ops(model, module, rounding, check, run_op, requested))
             if check:
@@ -141,7 +139,7 @@ def in_float64(
         return Float64Pass(
             {name: t.whole() if isinstance(t, Lazy) else upcast(t) for name, t in outputs.items()},
             discrete=discrete,
-            buffers=changed_buffers(module, buffers_before),
+            buffers=buffers.changed(),
             drew_random_numbers=not torch.equal(torch.get_rng_state(), random_state_before),
             requested_dtypes=frozenset(requested.dtypes),
             diverged=diverged,

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from runner.worker.pytorch import compat
-from runner.worker.pytorch.dtypes import PRECISIONS, Precision
+from runner.worker.pytorch.dtypes import HALVES, autocast_dtype
 
-HALVES = {precision.dtype: precision for precision in PRECISIONS.values() if precision.dtype.itemsize < 4}
 CAST_METHODS = {Tensor.half: torch.float16, Tensor.bfloat16: torch.bfloat16}
 DEVICE_TYPES = ("cpu", "cuda", "xpu", "mps", "xla", "hpu", "mtia")
 
@@ -48,14 +47,3 @@ class RequestedDtypes:
         with compat.without_function_modes():
             dtypes = (value.dtype if isinstance(value, Tensor) else value for value in values)
             self.dtypes.update(dtype for dtype in dtypes if isinstance(dtype, torch.dtype) and dtype in HALVES)
-
-
-def autocast_dtype(device_type: str) -> torch.dtype | None:
-    """Returns the dtype to which autocast now casts on this type of device, or None if it is off."""
-    enabled = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
-    return torch.get_autocast_dtype(device_type) if enabled else None
-
-
-def coarsest(precision: Precision, dtypes: Iterable[torch.dtype]) -> Precision:
-    """Returns whichever has the fewest bits: this precision, or a half precision among the dtypes."""
-    return min([precision, *(HALVES[dtype] for dtype in dtypes if dtype in HALVES)], key=lambda each: each.bits)

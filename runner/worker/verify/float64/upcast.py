@@ -27,6 +27,7 @@ from runner.worker.models.computation import Computation
 from runner.worker.models.copies import on_copies
 from runner.worker.models.footprint import within_host_memory
 from runner.worker.models.graphs import is_scripted
+from runner.worker.models.heap import trim_heap
 from runner.worker.models.lending import is_large
 from runner.worker.models.on_host import fetched, on_host
 from runner.worker.models.quantised import dequantised, is_quantised
@@ -35,7 +36,6 @@ from runner.worker.pytorch.flags import preserved_flags
 from runner.worker.pytorch.modes import Ops, Run, name_of, unchanged
 from runner.worker.verify.float64.cache import cache_of
 from runner.worker.verify.float64.gradcheck import GradientCheck
-from runner.worker.verify.float64.heap import trim_heap
 from runner.worker.verify.float64.lazy import Deferred, Lazy, LazyUpcast, Overwritten, deferred_gradient, run_lazily
 from runner.worker.verify.float64.requested_dtypes import RequestedDtypes
 from runner.worker.verify.float64.rounding import Rounding

@@ -1,26 +1,13 @@
-"""What the checks with a backward pass report of their gradients, and of the parameters that got none."""
+"""Finds the parameters that got no gradient in a backward pass."""
 
 from fnmatch import fnmatchcase
 
-from runner.core.contract import Context, Values
-from runner.core.trusted import trusted
+from runner.core.contract import Context
 from runner.worker.models.model import Model
-from runner.worker.verify.compare import size_of
-from runner.worker.verify.float64 import Pass, loss_weights, weighted_loss
+from runner.worker.verify.float64 import Pass
 
 # A message names at most this many parameters.
 MAX_NAMED = 5
-
-
-@trusted()
-def gradient_values(model: Model, actual: Pass) -> Values:
-    """Returns the case's values `loss`, `gradients` and `max_gradient`."""
-    finite = {name: output.nan_to_num(posinf=0, neginf=0) for name, output in actual.outputs.items()}
-    return {
-        "loss": float(weighted_loss(finite, loss_weights(finite, model.seed))),
-        "gradients": len(actual.gradients),
-        "max_gradient": max((size_of(gradient).peak for gradient in actual.gradients.values()), default=0.0),
-    }
 
 
 def missing_gradients(ctx: Context, model: Model, actual: Pass, unused: list[str]) -> str:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from runner.core.contract import Skip
-from runner.core.reasons.excuses import Cause
 from runner.core.trusted import trusted
 from runner.worker.backends import Backend
 from runner.worker.models.model import Model
@@ -16,7 +15,6 @@ from runner.worker.pytorch.tensors import as_real
 from runner.worker.verify.compare import MAX_LIMIT, Comparison, Measure, same_bits, same_tensors, size_of, worst
 from runner.worker.verify.float64 import INPUT_OF, Pass, PassOptions
 from runner.worker.verify.model.lost_digits import where_digits_are_lost
-from runner.worker.verify.model.observer import PassObserver
 from runner.worker.verify.model.on_target import run_pass
 from runner.worker.verify.whole_pass import GRADIENT
 
@@ -35,16 +33,6 @@ def why_pass_is_inconclusive(comparison: Comparison, actual: Pass) -> str:
         return f"{loose[0].name} is {loose[0].error:.2g} off, which its limit allows, but so it would a wrong result"
     if not _elements_in(measure for measure in comparison.measures if not measure.inconclusive):
         return "no output can be compared"
-    return ""
-
-
-def why_ops_are_inconclusive(observer: PassObserver) -> str:
-    """Returns why the checked ops cannot make up for an inconclusive pass, or an empty string if they can."""
-    if not observer.compared:
-        return "no op was checked; try `ops: distinct`, or a higher precision"
-    for op, why in observer.why_not.items():
-        if why.cause is not Cause.RANDOM:
-            return f"{op} could not be checked: {why}"
     return ""
 
 
@@ -109,7 +97,7 @@ def _computes_nothing(model: Model, actual: Pass) -> bool:
     if actual.device_use.downloaded:
         return True
     given = [*model.inputs().tensors(), *model.held.parameters(), *model.held.buffers(), torch.tensor([0, 1])]
-    for output in map(as_real, [*actual.outputs.values(), *(actual.discrete or {}).values()]):
+    for output in map(as_real, actual.all_outputs.values()):
         values = torch.cat([as_real(tensor).flatten().to(output.dtype).double() for tensor in given])
         if not torch.isin(output.double(), values).all():
             return False
@@ -128,7 +116,7 @@ def _is_constant(backend: Backend, model: Model, options: PassOptions, actual: P
         if not same_tensors(actual.outputs, run_pass(backend, varied, options, 0, fetch_gradients=False).outputs):
             return False
         return same_tensors(actual.gradients, run_pass(backend, varied, options, actual.loss_scale).gradients)
-    outputs = [*actual.outputs.values(), *(actual.discrete or {}).values()]
+    outputs = actual.all_outputs.values()
     return all(map(_holds_one_value, outputs)) and not any(size_of(g).peak for g in actual.gradients.values())
 
 

@@ -19,11 +19,11 @@ from runner.worker.backends import Backend
 from runner.worker.models.inputs import Arguments, keep_on_host
 from runner.worker.models.model import Model
 from runner.worker.pytorch.compat import tree_leaves
-from runner.worker.verify.checker import DIVERGES
+from runner.worker.pytorch.dtypes import HALVES, autocast_dtype
 from runner.worker.verify.compare import Comparison
-from runner.worker.verify.float64 import HALVES, PassOptions, autocast_dtype, float64_reference
-from runner.worker.verify.model.observer import run_observed
-from runner.worker.verify.model.on_target import autocast_for, on_device
+from runner.worker.verify.float64 import PassOptions, float64_reference
+from runner.worker.verify.model.observer import DIVERGES, run_observed
+from runner.worker.verify.model.on_target import on_device
 from runner.worker.verify.model.overflow import FP16_MAX, fp16_overflow
 from runner.worker.verify.whole_pass import Limits, judge_pass
 
@@ -164,7 +164,7 @@ def _layer_calls(backend: Backend, model: Model, options: PassOptions) -> list[_
                 before = part.register_forward_pre_hook(partial(on_enter, name), prepend=True, with_kwargs=True)
                 hooks.enter_context(before)
                 hooks.enter_context(part.register_forward_hook(partial(on_return, name)))
-        with autocast_for(backend, options):
+        with options.autocast_on(backend.device):
             model.results(module, inputs)
         backend.synchronize()
     return [replace(call, inputs=call.inputs.map(Tensor.cpu)) for call in returned.values()]

@@ -13,7 +13,7 @@ from runner.worker.verify.float64 import Pass, PassOptions
 from runner.worker.verify.model.layers import Location, find_wrong_layer
 from runner.worker.verify.model.observer import PassObserver, judge_with_decisions
 from runner.worker.verify.model.on_target import run_with_loss_scale
-from runner.worker.verify.whole_pass import Limits, other_grad_mode
+from runner.worker.verify.whole_pass import Limits
 
 
 def explain_mismatch(
@@ -53,7 +53,7 @@ def explain_mismatch(
 
 def _only_one_grad_mode_is_wrong(options: PassOptions, actual: Pass, comparison: Comparison) -> bool:
     wrong = {measure.name for measure in comparison.mismatches}
-    return any((name in wrong) != (f"{name} {other_grad_mode(options)}" in wrong) for name in actual.outputs)
+    return any((name in wrong) != (f"{name} {options.other_grad_mode}" in wrong) for name in actual.outputs)
 
 
 def _blame_by_running_again(

@@ -4,7 +4,7 @@ The outputs that are judged come from the plain pass. If the observed pass gives
 observing did not change which kernels ran.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -13,35 +13,46 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.accelerators.arithmetic import Arithmetic
-from runner.core.contract import Context
+from runner.core.contract import Context, Tolerance
 from runner.core.process import progress
 from runner.core.reasons.excuses import Cause, ErrorSize, WhyNot
 from runner.core.trusted import is_trusted, trusted
 from runner.worker.backends import Backend
 from runner.worker.models.graphs import is_scripted
+from runner.worker.models.heap import keep_heap
 from runner.worker.models.model import Model
 from runner.worker.pytorch.compat import OpOverload
-from runner.worker.pytorch.modes import Calls, Ops, tensors_in
-from runner.worker.verify.checker import OpChecker, report_ops
-from runner.worker.verify.compare import USELESS_LIMIT, Comparison, Excuse, Tolerance, same_bits, same_tensors
-from runner.worker.verify.float64 import ContextFactory, Decisions, DeviceUse, Pass, PassOptions, keep_heap
-from runner.worker.verify.model.on_target import arithmetic_of, run_pass, run_with_loss_scale
-from runner.worker.verify.op import Excuses, Role, traits_of
+from runner.worker.pytorch.modes import Calls, ContextFactory, Ops, tensors_in
+from runner.worker.verify.checker import OpChecker
+from runner.worker.verify.compare import USELESS_LIMIT, Comparison, Excuse
+from runner.worker.verify.float64 import Decisions, DeviceUse, Pass, PassOptions
+from runner.worker.verify.model.on_target import run_pass, run_with_loss_scale
+from runner.worker.verify.op import Role, traits_of
 from runner.worker.verify.whole_pass import Limits, judge_pass
 
 ATEN = torch.ops.aten
+DIVERGES = "first diverges in"
 # The position of the argument `use_gelu` of the fused encoder layer.
 USE_GELU = 7
 
 
 class PassObserver(OpChecker):
-    """An op checker that also notes the dtypes, the devices and the fast paths that a pass used."""
+    """An op checker that also notes the dtypes, the devices and the fast paths that a pass used.
+
+    `ops` says which calls it checks: the `distinct` ones, `all` or `none`. If the suite has `given` a tolerance of its
+    own, an op is excused for being as far off as that.
+    """
 
     def __init__(
-        self, holds: Callable[[torch.device], bool], arithmetic: Arithmetic, every: bool, excuses: Excuses
+        self, backend: Backend, options: PassOptions, ops: str = "none", given: Tolerance | None = None
     ) -> None:
-        super().__init__(holds, arithmetic, every, excuses)
+        device_type = None if ops == "none" else backend.device.type
+        bound = given.get("rtol", 0) if isinstance(given, dict) else given or 0
+        excuses = []
+        if 0 < bound < USELESS_LIMIT:
+            excuses.append(Excuse(WhyNot(Cause.TOLERANCE), up_to=ErrorSize(0, bound, bound)))
+        arithmetic = backend.arithmetic_in(options.precision)
+        super().__init__(lambda device: device.type == device_type, arithmetic, ops == "all", lambda mismatch: excuses)
         self.left_out: dict[str, str] = {}  # what was not checked, other than ops, and why
         self.dtypes: set[torch.dtype] = set()
         self.devices: set[torch.device] = set()
@@ -50,22 +61,6 @@ class PassObserver(OpChecker):
         self.same_bits: bool | None = None  # whether the observed pass gave the outputs of the plain one
         self.device_use = DeviceUse()
         self._forward_on: str | None = None  # the type of the device, while the model's forward call runs
-
-    @classmethod
-    def of(
-        cls, backend: Backend, options: PassOptions, ops: str = "none", given: Tolerance | None = None
-    ) -> "PassObserver":
-        """Returns an observer that checks the `distinct` calls, `all` of them or `none`.
-
-        If the suite has `given` a tolerance of its own, an op is excused for being as far off as that.
-        """
-        device_type = None if ops == "none" else backend.device.type
-        bound = given.get("rtol", 0) if isinstance(given, dict) else given or 0
-        excuses = []
-        if 0 < bound < USELESS_LIMIT:
-            excuses.append(Excuse(WhyNot(Cause.TOLERANCE), up_to=ErrorSize(0, bound, bound)))
-        arithmetic = arithmetic_of(backend, options)
-        return cls(lambda device: device.type == device_type, arithmetic, ops == "all", lambda mismatch: excuses)
 
     @property
     def unchecked(self) -> dict[str, str]:
@@ -102,7 +97,25 @@ class PassObserver(OpChecker):
         ctx.report(same_bits=self.same_bits)
         if model.spread:
             ctx.report(devices=sorted(str(device) for device in self.devices if device.type == ctx.backend.device.type))
-        return report_ops(ctx, model.name, self)
+        ctx.report(ops=self.compared.total(), unchecked_ops=self.unchecked)
+        self.report_excused(ctx)
+        if not self.faults:
+            return ""
+        first = self.faults[0]
+        place = "an op outside the model"
+        if modules := first.source.modules:
+            place = f"{first.source.module_name() or model.name} ({type(modules[0]).__name__})"
+        heading = f"{DIVERGES} {place}, which is wrong on its own inputs:"
+        return "\n".join([heading, *first.lines(), *self.report_faults(ctx)])
+
+    def why_inconclusive(self) -> str:
+        """Returns why the checked ops cannot make up for an inconclusive pass, or an empty string if they can."""
+        if not self.compared:
+            return "no op was checked; try `ops: distinct`, or a higher precision"
+        for op, why in self.why_not.items():
+            if why.cause is not Cause.RANDOM:
+                return f"{op} could not be checked: {why}"
+        return ""
 
     def annotate(self, result: Pass) -> Pass:
         """Returns the pass with the dtypes, the padding and the arithmetic that were observed."""
@@ -127,13 +140,12 @@ def run_observed(backend: Backend, model: Model, options: PassOptions, observer:
 
     A pass with gradients always has its discrete decisions. One without has them only if it is known to take none.
     """
-    observer = observer or PassObserver.of(backend, options)
+    observer = observer or PassObserver(backend, options)
     keep_heap()
     # Recording decisions turns torch's fused layers off, so a model that has such layers needs a third pass for them.
     has_fused_layers = any(isinstance(part, nn.MultiheadAttention) for part in model.held.modules())
     is_large = model.lender.lends
-    # Without gradients, decisions are seldom wanted. But for a large model, recording them is cheaper than another
-    # pass.
+    # Without gradients, decisions are seldom wanted. But for a large model, recording costs less than another pass.
     records_decisions = not has_fused_layers and (options.gradients or is_large)
     decisions = options.decisions(is_scripted(model.held))
     record_pass, record_forward = _recorders(decisions) if records_decisions else (nullcontext, nullcontext)
@@ -169,7 +181,7 @@ def run_observed(backend: Backend, model: Model, options: PassOptions, observer:
     plain = run_with_loss_scale(backend, model, options)
     observed = observed or observe(plain.loss_scale)
 
-    observer.same_bits = same_outputs(plain, observed)
+    observer.same_bits = plain.same_outputs(observed)
     plain = replace(observer.annotate(plain), repeats=observer.same_bits, device_use=observer.device_use)
     if records_decisions and (options.gradients or not decisions):
         return replace(plain, decisions=decisions.on_cpu())
@@ -187,7 +199,7 @@ def record_decisions(backend: Backend, model: Model, options: PassOptions, resul
     again = run_pass(
         backend, model, options, scale, around_pass=record_pass, around_forward=record_forward, fetch_gradients=False
     )
-    discrete = result.discrete if result.discrete is None or same_outputs(result, again) else again.discrete
+    discrete = result.discrete if result.discrete is None or result.same_outputs(again) else again.discrete
     return replace(result, decisions=decisions.on_cpu(), discrete=discrete)
 
 
@@ -210,8 +222,3 @@ def _recorders(decisions: Decisions) -> tuple[ContextFactory, ContextFactory]:
     if decisions.of_ops:
         return partial(Ops, decisions.record), nullcontext
     return nullcontext, partial(Calls, decisions.record)
-
-
-def same_outputs(first: Pass, second: Pass) -> bool:
-    """Returns whether two passes have the same float outputs, bit for bit."""
-    return same_tensors(first.outputs, second.outputs, same_bits)

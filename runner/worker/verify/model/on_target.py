@@ -1,35 +1,31 @@
 """Runs one pass of a model on the target, and brings its outputs, buffers and gradients back to the CPU."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from runner.accelerators.arithmetic import Arithmetic
 from runner.core.contract import CannotCheck, Failure, Skip
 from runner.core.reasons.blame import Blame
 from runner.core.trusted import trusted
 from runner.worker.backends import Backend
 from runner.worker.models.footprint import within_host_memory
 from runner.worker.models.graphs import names_a_dtype
+from runner.worker.models.heap import trim_heap
 from runner.worker.models.inputs import Arguments
 from runner.worker.models.lending import is_large
 from runner.worker.models.model import Model
 from runner.worker.models.quantised import can_be_cast, has_packed_weights
 from runner.worker.pytorch.dtypes import dtype_name
+from runner.worker.pytorch.modes import ContextFactory
 from runner.worker.verify.float64 import (
-    ContextFactory,
+    BufferSnapshot,
     Deferred,
     Pass,
     PassOptions,
-    buffers_of,
-    changed_buffers,
     forward_and_backward,
-    trainable,
-    trim_heap,
 )
 
 # In fp16, these loss scales are tried in turn until no gradient overflows.
@@ -82,21 +78,21 @@ def run_pass(
         placed: A copy from `on_device` to use again, where one module is to be called several times.
     """
     with on_device(backend, model, options, placed) as (module, inputs), torch.set_grad_enabled(options.gradients):
-        leaves, inputs = trainable(module, inputs, options)
-        buffers_before = buffers_of(module)
+        leaves, inputs = options.trainable(module, inputs)
+        buffers = BufferSnapshot(module)
 
         @contextmanager
         def in_forward() -> Iterator[None]:
-            with autocast_for(backend, options), around_forward():
+            with options.autocast_on(backend.device), around_forward():
                 yield
 
         unwanted = leaves if options.gradients and not fetch_gradients else {}
         with around_pass(), _freeing_large_gradients(unwanted):
             backward_scale = scale if options.gradients else 0
             outputs, discrete = forward_and_backward(model, wrap(module), inputs, backward_scale, in_forward)
-        outputs = copied_to_host(backend, outputs, model.spread)
+        outputs = backend.copied_to_host(outputs, model.spread)
         gradients = {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None and fetch_gradients}
-        gradients = copied_to_host(backend, gradients, model.spread)
+        gradients = backend.copied_to_host(gradients, model.spread)
         with trusted():
             if scale != 1:
                 gradients = {name: _unscaled(gradient, scale) for name, gradient in gradients.items()}
@@ -105,9 +101,9 @@ def run_pass(
                 {name: tensor.clone() for name, tensor in outputs.items()},
                 gradients,
                 {name: tensor.to("cpu", copy=True) for name, tensor in discrete.items()},
-                changed_buffers(module, buffers_before),
+                buffers.changed(),
                 loss_scale=scale,
-                arithmetic=arithmetic_of(backend, options),
+                arithmetic=backend.arithmetic_in(options.precision),
             )
 
 
@@ -134,25 +130,12 @@ def on_device(
                 model.lender.take_back()
 
 
-def arithmetic_of(backend: Backend, options: PassOptions) -> Arithmetic:
-    """Returns how the device rounds in such a pass, including the bits that its matrix products drop."""
-    precision = options.precision
-    bits = precision.bits if precision.name == "tf32" else backend.product_bits(precision.name)
-    return replace(backend.arithmetic(), products=2.0 ** (1 - bits)) if bits else backend.arithmetic()
-
-
-def require_autocast(backend: Backend, options: PassOptions) -> None:
-    """Skips the case if it asks for an autocast that this torch does not have on the device."""
-    if options.autocast and (why := backend.why_no_autocast(options.precision.dtype)):
-        lacking = f"torch {torch.__version__} has no {options.precision.name} autocast on {backend.device}"
-        raise Skip(f"not applicable: {lacking}: {why}", applicable=False)
-
-
 def require_supported(backend: Backend, model: Model, options: PassOptions) -> None:
     """Ends the case if the device lacks its precision, or a quantised or exported model cannot run that way."""
     if options.precision.name == "tf32":
         backend.require_tf32()
-    require_autocast(backend, options)
+    if options.autocast:
+        backend.require_autocast(options.precision)
     if model.builtin:
         return
     if has_packed_weights(model.held) and (backend.device.type != "cpu" or options.precision.name != "fp32"):
@@ -170,24 +153,6 @@ def require_supported(backend: Backend, model: Model, options: PassOptions) -> N
         raise CannotCheck(
             f"the quantised weights of model {model.name!r} cannot be cast to {wanted}: check it with `dtype: {own}`"
         )
-
-
-def autocast_for(backend: Backend, options: PassOptions) -> AbstractContextManager[object]:
-    """Returns the autocast context of such a pass, which does nothing if the pass uses no autocast."""
-    return torch.autocast(backend.device.type, options.precision.dtype) if options.autocast else nullcontext()
-
-
-def copied_to_host(backend: Backend, tensors: dict[str, Tensor], spread: bool = False) -> dict[str, Tensor]:
-    """Waits for the device, and returns the tensors on the CPU. It fails if one of them was not on the device.
-
-    A model that is `spread` over several devices may have its results on any of them.
-    """
-    backend.synchronize()
-    for name, tensor in tensors.items():
-        is_on_target = tensor.device.type == backend.device.type if spread else backend.holds(tensor)
-        if not is_on_target:
-            raise Failure(f"{name} is on {tensor.device}, not on {backend.device}")
-    return {name: tensor.detach().cpu() for name, tensor in tensors.items()}
 
 
 def _freeing_large_gradients(leaves: dict[str, Tensor]) -> ExitStack:
@@ -213,4 +178,4 @@ def _unscaled(gradient: Tensor, scale: float) -> Tensor:
 def _gradients_overflowed(result: Pass) -> bool:
     """Returns whether a lower loss scale could help. It cannot if the outputs are NaN already."""
     finite = all(gradient.to_dense().isfinite().all() for gradient in result.gradients.values())
-    return not finite and not any(output.isnan().any() for output in result.outputs.values())
+    return not finite and not result.gives_nan

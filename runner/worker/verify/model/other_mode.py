@@ -14,9 +14,8 @@ from runner.worker.pytorch.compat import OpOverload
 from runner.worker.pytorch.device_errors import is_the_runtimes
 from runner.worker.pytorch.modes import Ops
 from runner.worker.verify.float64 import Pass, PassOptions, in_float64
-from runner.worker.verify.model.observer import PassObserver, same_outputs
+from runner.worker.verify.model.observer import PassObserver
 from runner.worker.verify.model.on_target import run_pass
-from runner.worker.verify.whole_pass import other_grad_mode
 
 # These are the errors with which a model or autograd may refuse a grad mode.
 REFUSALS = (RuntimeError, ValueError, TypeError, AssertionError, AttributeError)
@@ -34,19 +33,19 @@ def run_in_other_grad_mode(
         return None
     flipped = replace(options, gradients=not options.gradients)
     # Only `nn.TransformerEncoder` drops padded positions, which an observer must then note.
-    padding_observer = PassObserver.of(ctx.backend, options)
+    padding_observer = PassObserver(ctx.backend, options)
     may_drop_padding = any(isinstance(part, torch.nn.TransformerEncoder) for part in model.held.modules())
     around_pass = padding_observer if may_drop_padding else nullcontext()
     try:
         other = run_pass(ctx.backend, model, flipped, 0, around_pass=lambda: around_pass, fetch_gradients=False)
     except REFUSALS as error:
-        mode = other_grad_mode(options)
+        mode = options.other_grad_mode
         if not _would_raise_on_a_healthy_device(ctx, model, flipped, error):
             raise RuntimeError(f"model {model.name!r} raises {mode}: {error}") from error
         observer.left_out[f"the model {mode}"] = short_reason(f"it raises: {error}")
         ctx.report(unchecked_ops=observer.unchecked)
         return None
-    if same_outputs(actual, other):
+    if actual.same_outputs(other):
         return None
     return replace(padding_observer.annotate(other), discrete=None)
 

@@ -1,8 +1,8 @@
 """Verifies a model on the target. This is the path of a `forward`, `backward` or `autocast` case.
 
-1. `run_model` runs the model on the target twice: plainly, and under the op checker, which compares each op with
+1. `ModelRun.on_target` runs the model twice: plainly, and under the op checker, which compares each op with
    float64 on that op's own inputs.
-2. `verify_pass` fails the case if an op was wrong. Otherwise it compares the plain pass with the whole model in
+2. `ModelRun.verify` fails the case if an op was wrong. Otherwise it compares the plain pass with the whole model in
    float64, and its gradients with finite differences.
 3. A mismatch is explained by the first layer that diverges, and by whose fault it is. A match that proves too little
    skips the case as inconclusive.
@@ -11,19 +11,20 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from runner.core.contract import CannotCheck, Context, Failure, Skip, Values
+from runner.core.contract import CannotCheck, Context, Failure, Skip, Tolerance, Values
 from runner.core.reasons.trouble import Trouble
 from runner.core.trusted import trusted
 from runner.worker.models.graphs import is_scripted
+from runner.worker.models.loss import loss_weights, weighted_loss
 from runner.worker.models.model import Model
-from runner.worker.verify.compare import Comparison, Tolerance, measure, size_of
+from runner.worker.pytorch.tensors import finite
+from runner.worker.verify.compare import Comparison, measure, size_of
 from runner.worker.verify.float64 import Pass, PassOptions, gradient_check
 from runner.worker.verify.model.inconclusive import (
     has_quantised_weights,
     measure_to_report,
     skip_if_digits_are_lost,
     skip_if_trivial,
-    why_ops_are_inconclusive,
     why_pass_is_inconclusive,
 )
 from runner.worker.verify.model.layers import require_right_layers
@@ -49,58 +50,99 @@ class CheckOptions:
         """Returns the op checker that these options ask for."""
         # By default no op is checked on a lazy device, since reading each result back makes it compile each op alone.
         ops = self.ops or ("none" if ctx.backend.compiles_each_shape else "distinct")
-        return PassObserver.of(ctx.backend, options, ops, ctx.tolerance(options.precision.name))
+        return PassObserver(ctx.backend, options, ops, ctx.tolerance(options.precision.name))
 
 
-def run_model(
-    ctx: Context, model: Model, options: PassOptions, check_options: CheckOptions
-) -> tuple[Pass, PassObserver]:
-    """Runs the model on the target. Returns the plain pass, and the op checker with what it found."""
-    require_supported(ctx.backend, model, options)
-    if options.gradients and not model.is_trainable:
-        why = " (it is frozen or quantised)" if is_scripted(model.held) or has_quantised_weights(model) else ""
-        raise ValueError(f"model {model.name!r} has no trainable parameter{why}, so there is no gradient to check")
+@dataclass(frozen=True)
+class ModelRun:
+    """A model's pass on the target, which is yet to be judged."""
 
-    observer = check_options.observer(ctx, options)
-    actual = run_observed(ctx.backend, model, options, observer)
-    if options.gradients and not actual.outputs:
-        raise ValueError(f"model {model.name!r} returns no float tensor, so there is no gradient to check")
-    return actual, observer
+    ctx: Context
+    model: Model
+    options: PassOptions
+    check_options: CheckOptions
+    actual: Pass  # the results of the plain pass
+    observer: PassObserver  # the op checker, with what it found
 
+    @classmethod
+    def on_target(cls, ctx: Context, model: Model, options: PassOptions, check_options: CheckOptions) -> "ModelRun":
+        """Runs the model on the target, plainly and under the op checker."""
+        require_supported(ctx.backend, model, options)
+        if options.gradients and not model.is_trainable:
+            why = " (it is frozen or quantised)" if is_scripted(model.held) or has_quantised_weights(model) else ""
+            raise ValueError(f"model {model.name!r} has no trainable parameter{why}, so there is no gradient to check")
+        observer = check_options.observer(ctx, options)
+        actual = run_observed(ctx.backend, model, options, observer)
+        if options.gradients and not actual.outputs:
+            raise ValueError(f"model {model.name!r} returns no float tensor, so there is no gradient to check")
+        return cls(ctx, model, options, check_options, actual, observer)
 
-def verify_pass(
-    ctx: Context, model: Model, options: PassOptions, actual: Pass, observer: PassObserver, check_options: CheckOptions
-) -> Values:
-    """Judges what `run_model` returned. Returns the values `error` and `limit`, or raises Failure or Skip."""
-    given = ctx.tolerance(options.precision.name)
-    limits = Limits.for_model(model, options, given)
-    _require_right_ops(ctx, model, options, actual, observer, limits)
+    def verify(self) -> Values:
+        """Judges the pass. Returns the values `error` and `limit`, or raises Failure or Skip."""
+        ctx, model, options, actual, observer = self.ctx, self.model, self.options, self.actual, self.observer
+        given = ctx.tolerance(options.precision.name)
+        limits = Limits.for_model(model, options, given)
+        self._require_right_ops(limits)
 
-    # If no op was checked, the whole pass is the only evidence, so its limits are settled before its errors are seen.
-    limits = replace(limits, always_simulate=not observer.compared and options.precision.name != "fp32")
-    other = run_in_other_grad_mode(ctx, model, options, actual, observer)
-    comparison = judge_with_decisions(ctx.backend, model, options, actual, limits, other)
-    doubt = why_pass_is_inconclusive(comparison, actual)
-    if doubt and not comparison.mismatches and check_options.ops is None and not observer.compared:
-        # Checking the ops is slow on this device, but nothing else can give a verdict.
-        with_ops = replace(check_options, ops="distinct")
-        return verify_pass(ctx, model, options, *run_model(ctx, model, options, with_ops), with_ops)
+        # If no op was checked, only the whole pass is evidence, so its limits are settled before its errors are seen.
+        limits = replace(limits, always_simulate=not observer.compared and options.precision.name != "fp32")
+        other = run_in_other_grad_mode(ctx, model, options, actual, observer)
+        comparison = judge_with_decisions(ctx.backend, model, options, actual, limits, other)
+        doubt = why_pass_is_inconclusive(comparison, actual)
+        if doubt and not comparison.mismatches and self.check_options.ops is None and not observer.compared:
+            # Checking the ops is slow on this device, but nothing else can give a verdict.
+            return ModelRun.on_target(ctx, model, options, replace(self.check_options, ops="distinct")).verify()
 
-    values = report_error(ctx, comparison, actual, observer)
-    if given is not None:
-        _warn_of_a_wide_tolerance(ctx, actual, given)
-    if comparison.mismatches:
-        raise Failure(explain_mismatch(ctx, model, options, actual, observer, comparison, other))
-    if options.gradients:
-        _require_true_gradients(ctx, model, observer, check_options)
-    if check_options.layers == "all":
-        require_right_layers(ctx, model, options)
+        values = report_error(ctx, comparison, actual, observer)
+        if given is not None:
+            _warn_of_a_wide_tolerance(ctx, actual, given)
+        if comparison.mismatches:
+            raise Failure(explain_mismatch(ctx, model, options, actual, observer, comparison, other))
+        if options.gradients:
+            self._require_true_gradients()
+        if self.check_options.layers == "all":
+            require_right_layers(ctx, model, options)
 
-    skip_if_digits_are_lost(model, options, actual, comparison)
-    if doubt and (gap := why_ops_are_inconclusive(observer)):
-        raise Skip(f"inconclusive: {doubt}, and {gap}")
-    skip_if_trivial(ctx.backend, model, options, actual)
-    return values
+        skip_if_digits_are_lost(model, options, actual, comparison)
+        if doubt and (gap := observer.why_inconclusive()):
+            raise Skip(f"inconclusive: {doubt}, and {gap}")
+        skip_if_trivial(ctx.backend, model, options, actual)
+        return values
+
+    @trusted()
+    def report_gradients(self) -> None:
+        """Reports the case's values `loss`, `gradients` and `max_gradient`."""
+        outputs = {name: finite(output) for name, output in self.actual.outputs.items()}
+        loss = float(weighted_loss(outputs, loss_weights(outputs, self.model.seed)))
+        peaks = [size_of(gradient).peak for gradient in self.actual.gradients.values()]
+        self.ctx.report(loss=loss, gradients=len(peaks), max_gradient=max(peaks, default=0.0))
+
+    def _require_right_ops(self, limits: Limits) -> None:
+        """Fails if the op checker found a wrong op. The message also says how far that has moved the results."""
+        message = self.observer.report_ops(self.ctx, self.model)
+        if not message:
+            return
+        with suppress(CannotCheck):  # a wrong op fails the case even if the whole model has no reference
+            comparison = judge_pass(self.model, self.options, self.actual, replace(limits, margin=0))
+            self.ctx.report(error=comparison.error, limit=comparison.limit)
+            if comparison.mismatches:
+                message = f"{comparison.mismatches[0]}\n{message}"
+        raise Failure(message)
+
+    def _require_true_gradients(self) -> None:
+        """Fails if one of torch's backward formulas disagrees with finite differences, and warns of the model's own."""
+        check = gradient_check(self.model)
+        self.ctx.report(finite_differences=check.compared, unchecked_ops=self.observer.unchecked | check.unchecked)
+        for name, error in check.wrong_in_model.items():
+            if name not in self.check_options.surrogate:
+                self.ctx.warn(
+                    f"the backward of the autograd Function {name} is not the derivative of its forward: it is "
+                    f"{error:.1e} off finite differences; if that is meant, add `surrogate: [{name}]`"
+                )
+        if check.wrong:
+            lines = ["a gradient differs from finite differences, even in float64 on the CPU"]
+            lines += [f"{name}: relative error {error:.1e}" for name, error in check.wrong.items()]
+            raise Failure("\n".join(lines), trouble=Trouble.SETUP)
 
 
 def report_error(ctx: Context, comparison: Comparison, actual: Pass, observer: PassObserver) -> Values:
@@ -112,37 +154,6 @@ def report_error(ctx: Context, comparison: Comparison, actual: Pass, observer: P
     too_loose = [measure.name for measure in comparison.measures if measure.inconclusive]
     ctx.report(**values, too_loose=too_loose[:MAX_TOO_LOOSE])
     return values
-
-
-def _require_right_ops(
-    ctx: Context, model: Model, options: PassOptions, actual: Pass, observer: PassObserver, limits: Limits
-) -> None:
-    """Fails if the op checker found a wrong op. The message also says how far that has moved the results."""
-    message = observer.report_ops(ctx, model)
-    if not message:
-        return
-    with suppress(CannotCheck):  # a wrong op fails the case even if the whole model has no reference
-        comparison = judge_pass(model, options, actual, replace(limits, margin=0))
-        ctx.report(error=comparison.error, limit=comparison.limit)
-        if comparison.mismatches:
-            message = f"{comparison.mismatches[0]}\n{message}"
-    raise Failure(message)
-
-
-def _require_true_gradients(ctx: Context, model: Model, observer: PassObserver, check_options: CheckOptions) -> None:
-    """Fails if one of torch's backward formulas disagrees with finite differences, and warns of the model's own."""
-    check = gradient_check(model)
-    ctx.report(finite_differences=check.compared, unchecked_ops=observer.unchecked | check.unchecked)
-    for name, error in check.wrong_in_model.items():
-        if name not in check_options.surrogate:
-            ctx.warn(
-                f"the backward of the autograd Function {name} is not the derivative of its forward: it is {error:.1e} "
-                f"off finite differences; if that is meant, add `surrogate: [{name}]`"
-            )
-    if check.wrong:
-        lines = ["a gradient differs from finite differences, even in float64 on the CPU"]
-        lines += [f"{name}: relative error {error:.1e}" for name, error in check.wrong.items()]
-        raise Failure("\n".join(lines), trouble=Trouble.SETUP)
 
 
 @trusted()

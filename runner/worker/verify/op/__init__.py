@@ -8,14 +8,6 @@ code as fields of `OpTraits`.
 from runner.worker.verify.op.call import Excuses, Mismatch
 from runner.worker.verify.op.check import CallCheck, Place, Sampling
 from runner.worker.verify.op.limits.formula import measure_op
-from runner.worker.verify.op.limits.sensitivity import (
-    FEW_ELEMENTS,
-    MAX_DRAWS,
-    Kind,
-    OpReference,
-    Results,
-    Sensitivity,
-    error_of_squaring,
-)
+from runner.worker.verify.op.limits.sensitivity import Kind, OpReference, Results, error_of_squaring
 from runner.worker.verify.op.table import approximation_error, row_of
 from runner.worker.verify.op.traits import OpTraits, Role, traits_of

@@ -10,6 +10,7 @@ from dataclasses import replace
 from runner.core.contract import ModelError
 from runner.core.trusted import trusted
 from runner.worker.models.computation import Computation
+from runner.worker.pytorch.dtypes import PRECISIONS, coarsest
 from runner.worker.verify.compare import (
     MAX_LIMIT,
     Comparison,
@@ -20,7 +21,7 @@ from runner.worker.verify.compare import (
     same_values,
     worst,
 )
-from runner.worker.verify.float64 import Float64Pass, Pass, PassOptions, coarsest, float64_reference, in_float64
+from runner.worker.verify.float64 import Float64Pass, Pass, PassOptions, float64_reference, in_float64
 from runner.worker.verify.whole_pass.limits import Limits, Simulation
 from runner.worker.verify.whole_pass.pairs import Part, TensorPairs, named_tensors, pair_tensors
 
@@ -75,6 +76,16 @@ def judge_pass(
     return Comparison(_one_for_each_tensor(measures, pairs), precision.name)
 
 
+def is_random(model: Computation, first: Float64Pass | None = None) -> bool:
+    """Returns whether the float outputs depend on torch's seed. `first` is a float64 pass, if one was made already."""
+    options = PassOptions(PRECISIONS["fp32"], gradients=True)
+    first = first or in_float64(model, options)
+    if not first.drew_random_numbers or not first.outputs or first.gives_nan:
+        return False
+    others = (in_float64(model, options, seed=seed) for seed in range(SEEDS_TO_TRY))
+    return any(not compare(other.outputs, first.outputs, SAME_IN_FLOAT64).ok for other in others)
+
+
 def _measure_all(pairs: TensorPairs, limits: Limits) -> dict[Part, Measure]:
     """Measures each float tensor against the plain tolerance, whole and without its outliers. Others must be equal."""
     measures = {}
@@ -97,7 +108,7 @@ def _random_results(model: Computation, options: PassOptions, actual: Pass, refe
     Raises an error if its float outputs are random or NaN. A model that disagrees with itself says nothing of the
     machine, and simulated rounding would widen its limits without end.
     """
-    if any(output.isnan().any() for output in reference.outputs.values()):
+    if reference.gives_nan:
         raise ModelError(f"model {model.name!r} gives NaN even in float64 on the CPU; check its inputs and weights")
     random: set[str] = set()
     if actual.repeats and not reference.drew_random_numbers and not (reference.discrete or reference.buffers):

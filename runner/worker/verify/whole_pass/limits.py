@@ -13,9 +13,10 @@ from operator import attrgetter
 
 from torch import Tensor
 
+from runner.core.contract import Tolerance
 from runner.worker.models.computation import Computation
 from runner.worker.pytorch.dtypes import Precision
-from runner.worker.verify.compare import MAX_LIMIT, Measure, Tolerance, measure_each
+from runner.worker.verify.compare import MAX_LIMIT, Measure, measure_each
 from runner.worker.verify.float64 import BUFFER, Pass, PassOptions, Rounding, in_float64
 from runner.worker.verify.whole_pass.pairs import GRADIENT, Part, TensorPairs
 

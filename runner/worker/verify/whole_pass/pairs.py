@@ -7,7 +7,7 @@ from torch import Tensor
 
 from runner.worker.models.computation import Computation
 from runner.worker.verify.compare import MASK_SIZE, Size, sizes_of
-from runner.worker.verify.float64 import BUFFER, DivergedInputs, Float64Pass, Pass, PassOptions
+from runner.worker.verify.float64 import BUFFER, Float64Pass, Pass, PassOptions
 
 # Messages and comparisons name a gradient with this prefix.
 GRADIENT = "gradient of "
@@ -27,7 +27,7 @@ class TensorPairs:
     expected: dict[str, Tensor]
     sources: dict[str, str]  # for each name to be measured, the name in `expected` to measure it against
     sizes: dict[str, list[Size]]  # what the errors of each float tensor in `expected` are relative to
-    diverged: DivergedInputs  # the inputs of decisions that are among them
+    diverged: set[str]  # the names of those that are inputs of decisions
 
 
 def pair_tensors(
@@ -55,7 +55,7 @@ def pair_tensors(
     sources = {name: name for name in (*expected, *found)}
     if other:
         for name, tensor in _outputs_without_padding(other, reference).items():
-            other_name = f"{name} {other_grad_mode(options)}"
+            other_name = f"{name} {options.other_grad_mode}"
             sources[other_name] = name
             found[other_name] = tensor
 
@@ -63,12 +63,7 @@ def pair_tensors(
     for name, tensor in expected.items():
         if name not in sizes and (tensor.is_floating_point() or tensor.is_complex()):
             sizes[name] = sizes_of(tensor)
-    return TensorPairs(found, expected, sources, sizes, diverged)
-
-
-def other_grad_mode(options: PassOptions) -> str:
-    """Returns the words for the grad mode that a pass with these options does not use."""
-    return "under no_grad" if options.gradients else "with grad enabled"
+    return TensorPairs(found, expected, sources, sizes, set(diverged))
 
 
 def named_tensors(result: Pass, actual: Pass, gradients: bool) -> dict[str, Tensor]:
@@ -88,10 +83,9 @@ def _outputs_without_padding(result: Pass, reference: Pass) -> dict[str, Tensor]
 
     Without grad, `nn.TransformerEncoder` works on nested tensors, and leaves zeros at those positions.
     """
-    outputs = dict(result.outputs)
-    if result.padding:
-        outputs |= result.discrete or {}
-    expected = reference.outputs | (reference.discrete or {})
+    if not result.padding:
+        return result.outputs
+    outputs, expected = result.all_outputs, reference.all_outputs
     for is_token in result.padding:
         for name, tensor in outputs.items():
             if name in expected and expected[name].shape == tensor.shape:

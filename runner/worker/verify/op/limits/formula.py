@@ -10,7 +10,6 @@ from torch import Tensor
 from runner.worker.pytorch.tensors import finite
 from runner.worker.verify.compare import (
     USELESS_LIMIT,
-    WITHOUT_OUTLIERS,
     Measure,
     Unequal,
     defect,
@@ -66,7 +65,7 @@ def measure_op(reference: OpReference, name: str, actual: Tensor, left_out: Tens
     if measure.ok and measure.error and reference.is_single_op:  # If there is no error at all, no outlier hides one.
         for rest in judge.measures_without_outliers(errors):
             if not rest.ok:
-                return replace(rest, where=f"{WITHOUT_OUTLIERS}, {rest.where}")
+                return rest.apart_from_outliers()
     return measure
 
 

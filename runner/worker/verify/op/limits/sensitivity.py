@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property, partial
@@ -90,7 +90,8 @@ class OpReference:
         self._arithmetic = arithmetic
         self._perturbed: list[Results] = []
         self._others: list[Results] = []
-        with Ops(self._note_approximation) if arithmetic.ulps or arithmetic.products else nullcontext():
+        approximates = arithmetic.ulps or arithmetic.products
+        with self.around_run(), Ops(self._note_approximation) if approximates else nullcontext():
             self.results = self.run()
 
     def run(self) -> Results:
@@ -103,6 +104,10 @@ class OpReference:
     def run_on_others(self) -> Results | None:
         """Returns the results for new random operands of the same kind, or None if such cannot be drawn."""
         return None
+
+    def around_run(self) -> AbstractContextManager[object]:
+        """Returns the context of each run. What a dispatch mode in it does inside an op is not perturbed."""
+        return nullcontext()
 
     def generator(self) -> torch.Generator:
         """Returns the source of random numbers for the next perturbed draw."""
@@ -148,6 +153,11 @@ class OpReference:
                 typical = max(typical, _rms(finite(others[name])))
                 yield Sensitivity(estimate.each, estimate.rms, estimate.scale, typical)
 
+    def typical_results(self, name: str) -> list[Tensor]:
+        """Returns the result `name` and, if that may be small by chance, the same result for other operands."""
+        count = MAX_DRAWS if self.results[name].numel() < FEW_ELEMENTS else 0
+        return [results[name] for results in (self.results, *self._runs_on_others(count))]
+
     def discontinuous(self, name: str) -> Tensor:
         """Marks the elements that jumped in one of the draws so far. No multiple of a rounding bounds their error."""
         result = finite(self.results[name])
@@ -170,16 +180,20 @@ class OpReference:
         if draw == len(self._perturbed):
             mode = Ops(partial(self._run_and_perturb, self.generator()))
             self.perturbing = True
-            with mode:
+            with self.around_run(), mode:
                 results = self.run()
             self.perturbing = False
             self._perturbed.append(results)
         return self._perturbed[draw]
 
     def _other_results(self, draw: int) -> Results | None:
-        if draw == len(self._others) and (others := self.run_on_others()):
-            self._others.append(others)
+        if draw == len(self._others):
+            self._others += self._runs_on_others(1)
         return self._others[draw] if draw < len(self._others) else None
+
+    def _runs_on_others(self, count: int) -> list[Results]:
+        with self.around_run():
+            return [others for _ in range(count) if (others := self.run_on_others())]
 
     def _run_and_perturb(
         self, rng: torch.Generator, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]

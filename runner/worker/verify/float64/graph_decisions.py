@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from runner.worker.pytorch import compat
-from runner.worker.verify.float64 import INDEX_FUNCTIONS, NON_SMOOTH, Decisions
+from runner.worker.verify.float64.decisions import INDEX_FUNCTIONS, NON_SMOOTH, Decisions
 
 
 @dataclass(frozen=True)
