@@ -128,4 +128,4 @@ class SeededModel:
 @trusted()
 def _sample(output: Tensor) -> Tensor:
     values = as_real(output).flatten()
-    return _finite(values[:: len(values) // MAX_SAMPLED + 1].double())
+    return finite(values[:: len(values) // MAX_SAMPLED + 1].double())
