@@ -39,8 +39,8 @@ def trim_heap(backward: bool = False) -> None:
 def keep_heap() -> None:
     """Stops glibc from shrinking the heap after each piece of a large op, only to fault the same pages in again.
 
-    glibc shrinks the heap whenever the free space at its end is twice the largest block that it has seen. So it is
-    shown one large block.
+    glibc shrinks the heap whenever the free space at its end is twice the largest block that has been freed. So
+    this allocates one large block and frees it.
     """
     torch.empty(LARGEST_BLOCK, dtype=torch.uint8, device="cpu")
 

@@ -1,7 +1,7 @@
-"""Decides whether an error of the eager model only rules out one way of calling it, or must fail the case.
+"""Decides whether an error of the eager model only rules out one of the check's `ways`, or must fail the case.
 
-By then the same call has worked in float64 on the CPU. So it must work on the target too, unless the target lacks the
-memory or an op, or the model is not written for autocast.
+The caller has already run the same call in float64 on the CPU. So it must work on the target too, unless the target
+lacks the memory or an op, or the model is not written for autocast.
 """
 
 import re
@@ -33,7 +33,10 @@ def skip_if_unsupported(backend: Backend, options: PassOptions) -> Iterator[None
 
 
 def _refuses_autocast(error: Exception) -> bool:
-    """A model's own validation may use any words. A `RuntimeError` counts only if it is about a dtype."""
+    """Returns whether an error may mean that the model does not support autocast.
+
+    A model's own validation may use any words. A `RuntimeError` counts only if it is about a dtype.
+    """
     text = str(error).strip().partition("\n")[0]
     if isinstance(error, (AssertionError, TypeError, ValueError)):
         return True

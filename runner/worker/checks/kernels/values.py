@@ -106,9 +106,9 @@ class OperandGenerator:
         """Returns an operand in its own range if it has one, and otherwise in the range `values`."""
         values = operand.values or values
         count = math.prod(operand.shape)
-        if values == "unique":
+        if values == "unique":  # These are indices without repeats. The range "distinct" is for floats.
             return torch.randperm(operand.below, generator=self.generator())[:count].reshape(operand.shape)
-        if operand.below:
+        if operand.below:  # The operand holds indices below this number.
             drawn = torch.randint(operand.below, (count,), generator=self.generator())
             drawn[-1] = operand.below - 1  # so that the largest index is always tested
             return drawn.reshape(operand.shape)

@@ -25,6 +25,7 @@ class MemoryPatterns:
     """Each block holds the same random words XOR a key of its own, so that a write to a wrong address shows too."""
 
     def __init__(self, backend: Backend, size: int, seed: int) -> None:
+        # A block is at most a sixteenth of the memory, and a word has 4 bytes.
         words = max(1, min(BLOCK_BYTES, size // 16) // 4)
         with trusted():
             generator = torch.Generator().manual_seed(seed)
@@ -43,7 +44,7 @@ class MemoryPatterns:
             keys = [~key for key in keys]
         for block, key in zip(self._blocks, keys, strict=True):
             torch.bitwise_xor(self._words_on_device, key, out=block)
-            submit(self._backend)
+            submit(self._backend)  # A lazy device must write each block now.
         self._backend.synchronize()
         yield
         for index, (block, key) in enumerate(zip(self._blocks, keys, strict=True)):

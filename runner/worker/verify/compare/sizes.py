@@ -11,7 +11,7 @@ from runner.core.trusted import trusted
 from runner.worker.pytorch.tensors import CHUNK, as_real
 from runner.worker.verify.compare import outliers
 
-# A large tensor is read in groups of rows that hold about this many elements, since a lazy one computes them on demand.
+# A large tensor is read in groups of rows of about this many elements, as a `LazyUpcast` computes them on demand.
 ROWS = 2**18
 # Functions such as GELU have an absolute error of about this in float32, however small their result is. It is allowed
 # for where a tensor is judged without its outliers, and shrinks with a tensor whose values are all under 1.
@@ -25,13 +25,16 @@ INHERITED_ERROR_FACTOR = 4
 
 @dataclass(frozen=True)
 class Size:
-    """The L2 norm and the largest magnitude of a tensor, or of the elements under its outliers."""
+    """The L2 norm and the largest magnitude of a tensor, or of the elements under its outliers.
+
+    Without the outliers, both are estimated from a histogram of exponents.
+    """
 
     norm: float
     peak: float
     below: float = math.inf  # Only the elements whose right value is smaller than this are compared.
     allowed: float = 0.0  # An absolute error up to this does not count.
-    bulk: bool = True  # These are most of the unmasked elements, and the outliers dwarf them.
+    bulk: bool = True  # These are the whole tensor, or most of its unmasked elements, which its outliers dwarf.
 
 
 @trusted()

@@ -138,7 +138,8 @@ class PassObserver(OpChecker):
 def run_observed(backend: Backend, model: Model, options: PassOptions, observer: PassObserver | None = None) -> Pass:
     """Runs the plain pass and the observed one. Returns the plain pass, with what the observer noted.
 
-    A pass with gradients always has its discrete decisions. One without has them only if it is known to take none.
+    Decisions are discrete choices, such as a ReLU's sign, that the reference copies from the target. Without gradients
+    they are left as None, unless the pass is known to take none.
     """
     observer = observer or PassObserver(backend, options)
     keep_heap()
@@ -209,6 +210,7 @@ def judge_with_decisions(
     """Like `judge_pass`, but first records the target's discrete decisions if they could explain a mismatch."""
     if actual.decisions is not None:
         return judge_pass(model, options, actual, limits, other)
+    # The plain tolerance is tried first, without simulated rounding.
     comparison = judge_pass(model, options, actual, replace(limits, margin=0), other)
     if comparison.ok and not limits.always_simulate:
         return comparison

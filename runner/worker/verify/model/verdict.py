@@ -3,7 +3,8 @@
 1. `ModelRun.on_target` runs the model twice: plainly, and under the op checker, which compares each op with
    float64 on that op's own inputs.
 2. `ModelRun.verify` fails the case if an op was wrong. Otherwise it compares the plain pass with the whole model in
-   float64, and its gradients with finite differences.
+   float64, and its gradients with finite differences. It also runs the model in the other grad mode, where torch may
+   take other code paths.
 3. A mismatch is explained by the first layer that diverges, and by whose fault it is. A match that proves too little
    skips the case as inconclusive.
 """
@@ -84,9 +85,10 @@ class ModelRun:
         limits = Limits.for_model(model, options, given)
         self._require_right_ops(limits)
 
-        # If no op was checked, only the whole pass is evidence, so its limits are settled before its errors are seen.
+        # If no op was checked, only the whole pass is evidence. So except in fp32, rounding is always simulated.
         limits = replace(limits, always_simulate=not observer.compared and options.precision.name != "fp32")
         other = run_in_other_grad_mode(ctx, model, options, actual, observer)
+        # This runs the float64 reference, and compares the plain pass with it.
         comparison = judge_with_decisions(ctx.backend, model, options, actual, limits, other)
         doubt = why_pass_is_inconclusive(comparison, actual)
         if doubt and not comparison.mismatches and self.check_options.ops is None and not observer.compared:

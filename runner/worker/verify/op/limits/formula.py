@@ -1,4 +1,7 @@
-"""Applies the three tests to one result of an op. The package's docstring gives the formulas and their constants."""
+"""Tests one result of an op: each element, its L2 norm and its scale.
+
+Read `__init__.py` first. It has the formulas and their constants, and defines a draw, a shift and the gain.
+"""
 
 import math
 from collections.abc import Iterator
@@ -73,9 +76,9 @@ def measure_op(reference: OpReference, name: str, actual: Tensor, left_out: Tens
 class Unit:
     """The error that rounding is modelled to cause in a result whose sensitivity is 1."""
 
-    roundoff: float  # The account calls this u.
-    inner: float
-    relative: float  # The account calls this `unit`.
+    roundoff: float  # The formulas call this u.
+    inner: float  # This is the relative error of the kernel's float32 arithmetic.
+    relative: float  # The formulas call this `unit`.
     absolute: float
     pointwise: bool
 
@@ -109,7 +112,10 @@ class _Judge:
         self._needed_sensitivity = False
 
     def measure(self, errors: Errors, steepest: float = math.inf) -> Measure:
-        """Returns the test that is closest to failing. `steepest` is that of `OpReference.sensitivities`."""
+        """Returns the test that is closest to failing.
+
+        An element that shifts by more than `steepest` times its size counts as ill-conditioned.
+        """
         measure = _apply_tests(self._reference, self._unit, errors, None)
         if measure.severity <= CLEAR_PASS:
             return measure
@@ -232,7 +238,7 @@ def _test_scale(
 ) -> Measure:
     direction = errors.expected / errors.norm
     gain = float(torch.dot(errors.values.flatten(), direction.flatten())) / errors.norm
-    concentration = SCALE_SIGMAS * l2_norm(direction.square_())  # The account calls this c.
+    concentration = SCALE_SIGMAS * l2_norm(direction.square_())  # The formulas call this c.
     underflow = unit.absolute / errors.rms
 
     scale_shift = sensitivity.scale if sensitivity else 0.0
@@ -258,7 +264,7 @@ def _is_correctly_rounded(actual: Tensor, expected: Tensor) -> bool:
     if actual.itemsize == 1:  # torch cannot subtract float8.
         return False
     difference = expected.to(actual.dtype, copy=True).sub_(actual)
-    return not any(difference.aminmax())  # For floats this is four times as fast as `Tensor.any`. A NaN counts.
+    return not any(difference.aminmax())  # This is four times as fast as `Tensor.any`. A NaN is a difference.
 
 
 def any_ordinary(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""The conditions of least squares and pseudoinverses.
+"""States what the results of `lstsq` and `pinv` must satisfy.
 
 In the basis of A's singular vectors, both are one division for each singular value that is kept. The solution of least
 norm has no part along the other vectors. A kernel compares rounded singular values with its cutoff, so several ranks
@@ -24,10 +24,10 @@ from runner.worker.verify.op.linalg.conditions import (
 from runner.worker.verify.op.linalg.factorisations import diagonalises, reference_svd
 from runner.worker.verify.op.linalg.solvers import as_matrices
 
-# A zero singular value may come out as this many roundings of the largest, times the root of the matrix's size. The
-# value is empirical.
+# On a CPU, a zero singular value may come out as this many roundings of the largest, times the root of the matrix's
+# size. The value is empirical.
 RANK_NOISE = 4
-# In a matrix of more than 25 rows, `gelsd` takes singular values for equal that are within half this many roundings.
+# In a matrix larger than 25, `gelsd` treats singular values as equal if they differ by half this many roundings.
 GELSD_DEFLATION, GELSD_SMALL_SIZE = 128, 25
 # `gelsy` only estimates the singular values, and may miss them by this factor, times the root of the matrix's size.
 # The value is empirical.
@@ -76,7 +76,7 @@ def lstsq(problem: Problem, a: Tensor, b: Tensor, rcond: float | None, driver: s
     else:
         rcond = problem.eps * max(rows, columns) if rcond is None else rcond
         lowest, highest = _ranks(problem, s, max(rcond, 0) * s[..., :1], driver)
-        yield holds(2, "this is the rank of A", (lowest <= rank) & (rank <= highest), 0)
+        yield holds(2, "this is the rank of A", (lowest <= rank) & (rank <= highest), dims=0)
         rank = rank.clamp(lowest, highest)
     if driver in ("gelsd", "gelss"):
         yield from diagonalises(3, "U @ diag(S) @ Vh = A", a, u, values, vh, problem.orthogonal_factor)
@@ -111,19 +111,21 @@ def _solves_least_squares(
     scale = backward_error * column_norms(x) + problem.orthogonal_factor * column_norms(b) + UNDERFLOW
 
     fit_scale = scale + backward_error * residual / (s - dropped).clamp_min(UNDERFLOW**2)
-    fit = Condition(0, "X minimises the norm of A @ X - B", (s * y - c).abs() * kept, fit_scale, c.abs() * kept, b)
+    misfit = (s * y - c).abs() * kept
+    fit = Condition(0, "X minimises the norm of A @ X - B", misfit, fit_scale, sizes=c.abs() * kept, right_side=b)
     yield fit.unless(singular & (driver == "gels"))
 
     along_dropped = column_norms(x - vh.mH @ (y * kept))
     rotation = backward_error / (smallest - dropped).clamp_min(UNDERFLOW**2)
     least_scale = (1 + rotation) * column_norms(x) + UNDERFLOW
-    yield Condition(0, "X is the solution of least norm", along_dropped, least_scale, None, b).unless(singular)
+    yield Condition(0, "X is the solution of least norm", along_dropped, least_scale, right_side=b).unless(singular)
 
     squares = problem.results[1]
     if squares.numel():
         gaps = (squares.reshape(residual.shape).sqrt() - residual).abs()
         claim = "they are the squared norms of A @ X - B"
-        yield Condition(1, claim, gaps, scale + UNDERFLOW**0.5 / problem.roundoff**0.5, None, b).unless(singular)
+        # A squared norm may underflow, which moves the norm by the root of the smallest value that does not.
+        yield Condition(1, claim, gaps, scale + UNDERFLOW**0.5 / problem.roundoff**0.5, right_side=b).unless(singular)
 
 
 @conditions_of("linalg_pinv", unique=(0,))
@@ -133,6 +135,7 @@ def pinv(problem: Problem, a: Tensor, atol: Tensor | None, rtol: Tensor | None, 
     x = problem.results[0]
     u, s, vh = reference_svd(a)
     atol = torch.zeros(()) if atol is None else atol
+    # As in torch, `rtol` defaults to zero if `atol` is positive.
     rtol = problem.eps * max(a.shape[-2:]) * (atol <= 0).double() if rtol is None else rtol
     lowest, highest = _ranks(problem, s, torch.maximum(atol[..., None], rtol[..., None] * s[..., :1]))
     kept, dropped, smallest = _split(s, lowest)
@@ -140,7 +143,7 @@ def pinv(problem: Problem, a: Tensor, atol: Tensor | None, rtol: Tensor | None, 
     rotation = problem.orthogonal_factor * s[..., :1] / (smallest - dropped)
     product_error = problem.products * math.sqrt(s.shape[-1]) / problem.limit  # torch ends with a matrix product.
     norm = (rotation + product_error) / smallest
-    # A singular value that lies within rounding of the cutoff may have been kept. Its reciprocal is then the largest.
+    # A kernel may keep a singular value near the cutoff. Its reciprocal then dominates X, which is left unverified.
     reciprocal = 1 / (dropped + _noise(problem, s))[..., 0]
     kept_more = (highest > lowest) & (torch.linalg.matrix_norm(x - expected) > reciprocal / 2)
     # The middling singular values are inverted far more exactly than `norm` allows, so they show a wrong factor sooner.

@@ -3,7 +3,7 @@
 As in an einsum, dimensions get labels, and those with the same label are cut together. For `mm`, the rows of the left
 operand and of the result are `i`, and the columns of the right operand and of the result are `j`. The inner dimension
 has no label, so it is never cut. An argument that is a list of sizes is labelled like a shape, and a single size like a
-list of one.
+list of one. Throughout, `bound` has the call's arguments by name, with the defaults filled in.
 """
 
 import math
@@ -31,9 +31,9 @@ class Split:
 
     arguments: dict[str, Axes]
     results: dict[str, Axes]
-    # These are the element counts and labels of the large tensors that the reference creates.
+    # These are the element counts and labels of large tensors that the reference creates, which add to a piece's size.
     created: tuple[tuple[float, Iterable[Label]], ...] = ()
-    # These are the lengths of axes that are cut in units of several elements, such as the groups of a group norm.
+    # For an axis that is cut only between groups, as in a group norm, this is the number of groups.
     lengths: dict[Label, int] = field(default_factory=dict)
     # Each piece gets these arguments in place of the call's own.
     replaced: Kwargs = field(default_factory=dict)
@@ -97,7 +97,9 @@ def _product(traits: OpTraits, bound: Kwargs) -> Iterator[Split]:
     operands: dict[str, Axes] = {left: {-3: "b", -2: "i"}, right: {-3: "b", -1: "j"}}
     if traits.has_bias:
         operands[traits.arguments[0]] = result
-    yield Split(operands, {ALL_RESULTS: result}, ((bound[left].shape[:-1].numel() * bound[right].shape[-1], "bij"),))
+    yield Split(
+        operands, {ALL_RESULTS: result}, ((bound[left].shape[:-1].numel() * bound[right].shape[-1], ("b", "i", "j")),)
+    )
 
 
 def _reduction(traits: OpTraits, bound: Kwargs) -> Iterator[Split]:

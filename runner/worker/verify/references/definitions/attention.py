@@ -1,4 +1,4 @@
-"""Fused attention. The kernels differ in their layouts, and in the corner that a causal mask starts from."""
+"""Fused attention. The kernels differ in their layouts, and in the corner to which a causal mask is aligned."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -53,7 +53,10 @@ class Attention:
         self._last = None if right is None or right < 0 else diagonal + right
 
     def _blocks(self, logsumexp: Tensor | None = None) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Yields the rows of each block of queries, their attention weights, and the logsumexp of their scores."""
+        """Yields the rows of each block of queries, their attention weights, and the logsumexp of their scores.
+
+        If the kernel's `logsumexp` is given, the weights are computed from it, and it is yielded whole.
+        """
         for rows in blocks(self._q.shape[-2], self._q.shape[:-2].numel() * self._k.shape[-2]):
             scores = (_rows(self._q, rows) @ self._k.mT).mul_(self._scale)
             if self._mask is not None:
@@ -65,6 +68,7 @@ class Attention:
             if logsumexp is not None:
                 yield rows, scores.sub_(_rows(logsumexp.unsqueeze(-1), rows)).clamp_max_(0).exp_(), logsumexp
                 continue
+            # A fully masked row has a maximum of -inf and a sum of 0. Using 0 and 1 instead gives it zero weights.
             top = scores.amax(-1, keepdim=True)
             if self._mask is None or MASKED_ROWS_ARE_ZERO:
                 top.nan_to_num_(math.nan, math.inf, 0)
@@ -73,8 +77,8 @@ class Attention:
 
     def forward(self) -> Outputs:
         """Returns the output and the logsumexp."""
-        outs, sums = zip(*((weights @ self._v, total) for _, weights, total in self._blocks()), strict=True)
-        return joined(outs, -2), joined(sums, -2).squeeze(-1)
+        outs, logsumexps = zip(*((weights @ self._v, part) for _, weights, part in self._blocks()), strict=True)
+        return joined(outs, -2), joined(logsumexps, -2).squeeze(-1)
 
     def backward(
         self, grad: Tensor, out: Tensor, logsumexp: Tensor | None = None, mask_needs_grad: bool = False
@@ -121,7 +125,7 @@ def _define(forward: str, backward: str, corner: int) -> None:
         dropout_p: float,
         is_causal: bool,
         scale: float | None,
-        device: str,
+        device: str,  # This is the type of the device under test, and no argument of the op.
         mask: Tensor | None = None,
         grad: Tensor | None = None,
         out: Tensor | None = None,

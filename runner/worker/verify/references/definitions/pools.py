@@ -81,6 +81,7 @@ def _by_axis(x: Tensor, axes: int, output_size: Ints, kernel: Ints, stride: Ints
 
 
 def _windows(axis: tuple[int, ...]) -> _Windows:
+    """Returns the windows along one axis, given that axis's tuple of arguments from `_by_axis`."""
     return _adaptive(*axis) if len(axis) == 2 else _sliding(*axis)
 
 
@@ -108,7 +109,7 @@ def _define_pools(axes: int) -> None:
         divisor_override: int | None = None,
     ) -> Tensor:
         output_size = output_size if grad is None else grad.shape[-axes:]
-        options = _by_axis(x, axes, output_size, kernel_size, stride, padding, [1], [ceil_mode])
+        options = _by_axis(x, axes, output_size, kernel_size, stride, padding, [1], [ceil_mode])  # 1 is the dilation.
         maps = [_averaging(axis, count_include_pad, not divisor_override) for axis in options]
         result = mapped(x if grad is None else grad, maps, grad is not None)
         return result / divisor_override if divisor_override else result
@@ -140,6 +141,7 @@ def max_pool_backward_without_indices(
 ) -> Tensor:
     windows = list(map(_windows, _by_axis(x, 2, (), kernel_size, stride, padding, dilation, [ceil_mode])))
     backwards = [_Windows(places.flip(1), inside.flip(1), size) for places, inside, size in windows]
+    # Rounding to float32 keeps values that tie equal, even after the reference has perturbed them.
     first, last = (_largest(x.float(), order)[1] for order in (windows, backwards))
     if ((first != last) & (grad != 0)).any():
         raise NoReference("a window has several largest values, any of which may take its gradient")
