@@ -1,56 +1,46 @@
-"""Gives a case of `runner run` a reproducer of its wrong op. It is imported only when a case has saved a call."""
+"""Gives the cases of `runner run` reproducers of their wrong ops. It is imported only when a case has saved a call."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from runner.core.contract import SAVED_CALL
 from runner.core.results import CaseResult
 from runner.core.secrets.redaction import Redactor
 from runner.engine.watch.findings import Fault
-from runner.engine.watch.reproducers import Reproducers, trouble_warnings
+from runner.engine.watch.reproducers import Reproducers
 
 POLL = 0.02
 
 
 class CaseReproducers:
-    """Makes each reproducer after its case has ended, so that the case's clock and verdict know nothing of it."""
+    """Makes the reproducers after the last case, so that they cost no case its verdict, its time or its device."""
 
-    def __init__(self, key: str, redact: Redactor, stopped: Callable[[], object]) -> None:
+    def __init__(self, key: str, redact: Redactor) -> None:
         self._queue = Reproducers(key)
         self._queue.redact = redact
-        self._stopped = stopped
+        self._faults: dict[int, Fault] = {}  # by the position of their case among the results
 
-    def add_to(self, result: CaseResult, before_start: Callable[[], None]) -> CaseResult:
-        """Returns the result with the value `reproducer`, if one can be made, in the place of its saved call.
+    def add(self, position: int, result: CaseResult, path: str, error: float | None, dtype: str) -> None:
+        """Queues the call that a case has saved at `path`. The file is deleted if no script will be made from it."""
+        op, blame = result.values["op"], result.values["blame"]
+        fault = Fault(None, result.device or "", op, result.message, error, blame=blame, saved_call=path, dtype=dtype)
+        self._faults[position] = fault
+        if not self._queue.add(fault):
+            Path(path).unlink(missing_ok=True)
 
-        `before_start` is called if a process must be started, and not if the script of an earlier case serves.
-        """
-        values = dict(result.values)
-        saved = values.pop(SAVED_CALL)
-        fault = Fault(
-            rank=None,
-            device=result.device or "",
-            op=values["op"],
-            message=result.message,
-            error=saved["error"],
-            blame=values["blame"],
-            saved_call=saved["path"],
-        )
-        self._queue.add(fault)
-        if self._queue.busy and not self._stopped():
-            before_start()
-            self._wait()
-        if fault.reproducer:
-            values["reproducer"] = fault.reproducer
-        warnings = trouble_warnings(self._queue.troubles)
-        self._queue.troubles.clear()
-        return replace(result, values=values, warnings=(*result.warnings, *warnings))
-
-    def _wait(self) -> None:
+    def make(self, results: Sequence[CaseResult], stopped: Callable[[], object]) -> Iterator[tuple[int, CaseResult]]:
+        """Makes the scripts. Yields the position of each case, and its result with the script or why it has none."""
         try:
-            while self._queue.busy and not self._stopped():
+            while self._queue.busy and not stopped():
                 self._queue.tick(job_ended=True)
                 time.sleep(POLL)
         finally:
             self._queue.stop()
+        for position, fault in self._faults.items():
+            result = results[position]
+            if fault.reproducer:
+                yield position, replace(result, values=result.values | {"reproducer": fault.reproducer})
+            else:
+                warning = f"no reproducer was made: {fault.why_no_reproducer or 'the run was stopped first'}"
+                yield position, replace(result, warnings=(*result.warnings, warning))

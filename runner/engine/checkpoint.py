@@ -113,6 +113,10 @@ class Recorder(Forwarder):
         self.checkpoint.tick()
         super().finished(result)
 
+    def amended(self, position: int, result: CaseResult) -> None:
+        self._cases[position] = result
+        super().amended(position, result)
+
 
 def begin(destinations: Destinations, inputs: Iterable[str], results: Results) -> None:
     """Puts this run's red report in the place of the last run's."""

@@ -5,7 +5,6 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -177,18 +176,6 @@ class Pool:
         """End a target's worker, unless it serves another too. A later case would start it again."""
         if (worker := self._workers.pop(_key(name, env), None)) and worker not in list(self._workers.values()):
             worker.close()
-
-    def release_device(self, case: Case) -> None:
-        """End the workers that could keep another process from the case's device. A later case starts a new one."""
-        target = self._targets.get(_key(case.target, case.entry.env))
-        self._make_way(target.opened_as if target else case.target)
-
-    def discard_saved_calls(self) -> None:
-        """The folder stays until the run ends, since another user could take its name once that has been seen."""
-        if self.handover:
-            with suppress(OSError):
-                for path in Path(self.handover.folder).iterdir():
-                    path.unlink()
 
     def remove_handover(self) -> None:
         if self.handover:

@@ -72,11 +72,11 @@ class Supervisor:
                     and not self._target(cases[0]).single_process
                 )
                 outcomes = (self._threads.map if self._side_by_side else map)(self._results_of, cases)
-                for on_device, results in zip(cases, outcomes, strict=True):
+                for results in outcomes:
                     for result in results:
-                        self._record(case, self._with_reproducer(on_device, result))
-                self._pool.discard_saved_calls()
+                        self._record(case, self._without_saved_call(result))
             self._finish()
+            self._make_reproducers()
         finally:
             self._pool.close()
             self._threads.shutdown()
@@ -105,17 +105,24 @@ class Supervisor:
                     rerun = rerun_command(self._plan, first, target=name)
                     self._record(case, replace(result, hint="", rerun=rerun))
 
-    def _with_reproducer(self, case: Case, result: CaseResult) -> CaseResult:
+    def _without_saved_call(self, result: CaseResult) -> CaseResult:
+        """Takes the wrong call that the case has saved, if any, out of its values, and queues it for a reproducer."""
         if SAVED_CALL not in result.values or not self._pool.handover:
             return result
         from runner.engine.case_reproducers import CaseReproducers
 
-        def before_start() -> None:
-            self._progress(case, f"making a reproducer for {result.values['op']}")
-            self._pool.release_device(case)
+        values = dict(result.values)
+        self._reproducers = self._reproducers or CaseReproducers(self._pool.handover.key, self._redact)
+        self._reproducers.add(len(self._results), result, **values.pop(SAVED_CALL))
+        return replace(result, values=values)
 
-        self._reproducers = self._reproducers or CaseReproducers(self._pool.handover.key, self._redact, self._stop)
-        return self._reproducers.add_to(result, before_start)
+    def _make_reproducers(self) -> None:
+        if self._reproducers:
+            self._pool.close()  # Some devices allow only one process.
+            self._listener.progress("reproducers", "shrinking the wrong calls")
+            for position, result in self._reproducers.make(self._results, self._stop):
+                self._results[position] = self._redact(result)
+                self._listener.amended(position, self._results[position])
 
     def _record(self, case: Case, result: CaseResult) -> None:
         if not self._results:  # every report shows a case's warnings, so the first case carries the plan's

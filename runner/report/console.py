@@ -48,6 +48,12 @@ class Log(Listener):
             device = f" on {result.device}" if result.device and result.outcome.bad else ""
             self._case(result, result.name + device, advice(result))
 
+    def amended(self, position: int, result: CaseResult) -> None:
+        if script := result.values.get("reproducer"):
+            self.line("repro   ", f"python {script}  # {result.name}")
+        else:
+            self.line("", f"{result.name}: {clipped(result.warnings[-1])}")
+
     def ended(self, results: Results) -> None:
         untold = problems(results, but=(case for case in results.cases if (case.name, case.outcome) in self._shown))
         for group in untold[:MAX_PROBLEMS]:

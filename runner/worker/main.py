@@ -19,6 +19,7 @@ from runner.core.contract import REGISTERED, Blaming, CannotCheck, Context, Fail
 from runner.core.encoding import json_safe
 from runner.core.process.capture import unlink_while_open
 from runner.core.process.collector import uncollected
+from runner.core.process.known_failure import sending_failures
 from runner.core.process.protocol import MARK, Ending
 from runner.core.reasons.trouble import Trouble
 from runner.core.resources import PACKAGE
@@ -115,6 +116,7 @@ class Session:
         options = request["options"]
         with ExitStack() as stack:
             stack.enter_context(isolated(ctx.seed, self._backend))
+            stack.enter_context(sending_failures(self.send))
             if self._backend:
                 stack.enter_context(_warning_of_fallbacks(ctx, self._backend))
             if options.get("model"):

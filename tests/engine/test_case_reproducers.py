@@ -105,7 +105,7 @@ def test_a_crash_while_shrinking_is_a_warning_and_is_not_on_the_cases_clock(proj
     suite = MODELS + "checks: [{check: forward, model: tanh, timeout: 5s}]"
     (case,) = project.run(suite, env=env | {"SHRINKER": "time.sleep(6); os._exit(1)"}).cases.values()
     assert (case["outcome"], case["values"]["op"]) == ("failed", "aten.tanh")
-    assert case["warnings"] == ["runner failed at making a reproducer for aten.tanh, and left that out: it crashed"]
+    assert case["warnings"] == ["no reproducer was made: it crashed"]
 
 
 @pytest.mark.slow
@@ -124,9 +124,49 @@ def test_a_signal_stops_the_shrinking(project, env, number):
         run.wait(30)
     psutil.wait_procs([shrinker], timeout=5)
     assert not shrinker.is_running() or shrinker.status() == psutil.STATUS_ZOMBIE
-    if number == signal.SIGINT:
+    if number == signal.SIGKILL:
+        assert "aten.tanh" in (project.folder / "runner-results/junit.xml").read_text()
+    else:
         (case,) = json.loads((project.folder / "results.json").read_text())["cases"]
         assert (run.returncode, case["outcome"], left_in_tmp(project)) == (130, "failed", [])
+
+
+@pytest.mark.slow
+def test_shrinking_waits_for_the_last_case_and_ends_at_the_deadline(project, env):
+    suite = MODELS + "checks: [{check: forward, model: tanh}, {check: place, model: mlp}]"
+    done = project.run(suite, "--deadline", "25s", env=env | {"SHRINKER": "time.sleep(600)"})
+    assert (done.code, list(done.outcomes.values())) == (1, ["failed", "passed"])
+    assert "no reproducer was made: the run was stopped first" in done.stdout
+
+
+@pytest.mark.standin
+def test_each_dtype_gets_its_own_script_and_the_case_past_the_limit_says_so(project):
+    faults = standin.environment("cuda", 1, ["scale:op=tanh,factor=1.5", "scale:op=silu,factor=1.5"])
+    models = ", ".join(f"{name}: {{import: torch.nn.{name}, inputs: [{{shape: [8, 8]}}]}}" for name in ("Tanh", "SiLU"))
+    checks = (
+        "[{check: forward, model: Tanh, dtype: [fp32, bf16, fp16]}, {check: forward, model: SiLU, dtype: [fp32, bf16]}]"
+    )
+    *with_script, last = project.run(f"models: {{{models}}}\nchecks: {checks}", env=faults).cases.values()
+    assert len({case["values"]["reproducer"] for case in with_script}) == 4
+    assert "torch.bfloat16" in (project.folder / with_script[1]["values"]["reproducer"]).read_text()
+    assert last["warnings"] == ["no reproducer was made: one command makes 4 at most; rerun this case alone"]
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("trouble", ["crash", "hang"])
+def test_a_wrong_result_stands_if_another_device_breaks_in_the_search_for_its_cause(project, trouble):
+    faults = standin.environment("cuda", faults=["scale:op=_softmax,device=0", f"{trouble}:op=_softmax,device=1"])
+    suite = """
+        targets: cuda:0
+        models: {softmax: {import: torch.nn.Softmax, args: [-1], inputs: [{shape: [8, 8]}]}}
+        checks:
+          - {check: forward, model: softmax, timeout: 15s}
+          - {check: kernels, family: softmax, dtype: fp32, timeout: 15s}
+    """
+    done = project.run(suite, env=faults)
+    assert list(done.outcomes.values()) == ["failed", "failed"]
+    for case in done.cases.values():
+        assert "elements are wrong" in case["message"] and "the search for its cause ended early" in case["message"]
 
 
 @pytest.mark.slow

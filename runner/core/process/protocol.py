@@ -37,6 +37,7 @@ class Reply:
     devices: list[str] = field(default_factory=list)  # the devices at fault, if the check names them
     trouble: str = ""  # a `Trouble`, where the worker or its supervisor knows which
     begun: bool = False  # the imports were over, and the work on the device had started
+    failure: dict[str, Any] | None = None  # the message and values of a failure whose cause is being looked for
     stdout: str = ""
     stderr: str = ""
     seconds: float = 0.0

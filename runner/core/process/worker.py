@@ -98,6 +98,10 @@ class Worker:
             self._process.stdin.flush()
         must_end = self._collect(reply, timeout, progress)
         reply.seconds = time.monotonic() - started
+        if reply.failure and reply.ending is Ending.DIED:
+            reply.message = f"{reply.failure['message']}\nthe search for its cause ended early: {reply.message}"
+            reply.values |= reply.failure["values"]
+            reply.ending, reply.trouble = Ending.FAILED, ""
         if must_end:
             self._kill()
         reply.stdout, reply.stderr = self._stdout.take(), self._stderr.take()
@@ -135,6 +139,7 @@ class Worker:
                 message = {}
                 exited = self._process.poll() is not None
             reply.values |= message.get("values", {})
+            reply.failure = message.get("failure", reply.failure)
             reply.begun |= "begun" in message
             if message:
                 watchdog.hear(message)

@@ -20,6 +20,9 @@ class Listener:
     def finished(self, result: CaseResult) -> None:
         pass
 
+    def amended(self, position: int, result: CaseResult) -> None:
+        """The case that finished at this position now has its reproducer, or a last warning that says why not."""
+
     def ended(self, results: Results) -> None:
         pass
 
@@ -44,3 +47,6 @@ class Forwarder(Listener):
 
     def finished(self, result: CaseResult) -> None:
         self._audience.finished(result)
+
+    def amended(self, position: int, result: CaseResult) -> None:
+        self._audience.amended(position, result)

@@ -71,6 +71,8 @@ class Roster:
             peer.running, peer.waiting = "", None
             peer.interrupted |= {case.name} if message["interrupted"] else set()
             self.any_bad |= case.outcome.bad
+        elif kind == "amended":
+            (peer.cases[message["position"]],) = saved.parse(message["results"]).cases
         elif kind == "meet":
             peer.waiting = message
         elif kind == "done":

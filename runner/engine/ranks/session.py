@@ -109,6 +109,10 @@ class _CaseSender(Forwarder):
         if not self.forward(result):  # what an interruption means is known only once every rank is accounted for
             super().finished(result)
 
+    def amended(self, position: int, result: CaseResult) -> None:
+        self._member.tell("amended", position=position, results=saved.render(Results((result,))))
+        super().amended(position, result)
+
     def forward(self, result: CaseResult) -> bool:
         """Returns whether the case was interrupted."""
         interrupted = self._member.stop.code is not None and result.outcome is Outcome.ERROR

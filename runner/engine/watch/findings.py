@@ -28,6 +28,8 @@ class Fault:
     loose: bool = False  # a NaN or an infinity that has reached nothing that matters, and so is only noted
     warning: bool = False  # it may matter after all, or the op that made it could not be shown to be right
     reproducer: str = ""
+    why_no_reproducer: str = ""
+    dtype: str = ""
     known_fault: str = ""  # the fault of torch that it looks like, by its name
 
 

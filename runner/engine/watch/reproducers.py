@@ -49,7 +49,7 @@ class Reproducers:
         self._key = key
         self.redact = Redactor()
         self.troubles: dict[str, str] = {}  # For each reproducer that could not be made, this says why.
-        self._alike: dict[tuple[str, str, str], Alike] = {}
+        self._alike: dict[tuple[str, ...], Alike] = {}
         self._waiting: list[Alike] = []
         self._postponed: list[Alike] = []
         self._running: _Running | None = None
@@ -59,16 +59,23 @@ class Reproducers:
     def busy(self) -> bool:
         return bool(self._running or self._waiting or self._postponed)
 
-    def add(self, fault: Fault) -> None:
-        """Queues a fault, unless one with the same op and blame was queued for the same type of device."""
+    def add(self, fault: Fault) -> bool:
+        """Queues a fault, and returns whether a script will be made from its saved call.
+
+        None is if an earlier fault has the same op, dtype and blame, and the same type of device.
+        """
         where = f"{fault.rank} {fault.device}" if fault.blame == Blame.DEVICE else fault.device.partition(":")[0]
-        key = fault.op, fault.blame, where
+        key = fault.op, fault.dtype, fault.blame, where
         if key in self._alike:
             fault.reproducer = self._alike[key][0].reproducer
             self._alike[key].append(fault)
-        elif fault.saved_call and len(self._alike) < MAX_REPRODUCERS:
+        elif len(self._alike) >= MAX_REPRODUCERS:
+            fault.why_no_reproducer = f"one command makes {MAX_REPRODUCERS} at most; rerun this case alone"
+        elif fault.saved_call:
             self._alike[key] = [fault]
             self._waiting.append(self._alike[key])
+            return True
+        return False
 
     def tick(self, job_ended: bool) -> str:
         """Moves the queue on without waiting. Returns the path of a reproducer that has just been written, or "".
@@ -127,9 +134,10 @@ class Reproducers:
         try:
             script = saved_call.with_suffix(".py").read_text(encoding="utf-8")
         except OSError:
-            if saved_call.with_suffix(DECLINED).exists():
-                return ""
-            if last_try:
+            if (declined := saved_call.with_suffix(DECLINED)).exists():
+                for fault in faults:
+                    fault.why_no_reproducer = declined.read_text(encoding="utf-8")
+            elif last_try:
                 self._note_trouble(faults, self._last_output or "it crashed")
             else:
                 self._postponed.append(faults)
@@ -146,6 +154,8 @@ class Reproducers:
 
     def _note_trouble(self, faults: Alike, text: str) -> None:
         self.troubles[f"making a reproducer for {faults[0].op}"] = text
+        for fault in faults:
+            fault.why_no_reproducer = text.splitlines()[-1]
 
 
 def trouble_warnings(troubles: dict[str, str]) -> tuple[str, ...]:

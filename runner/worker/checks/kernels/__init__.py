@@ -10,6 +10,7 @@ tally.py        counts and reports, for both the sweep and the replay
 """
 
 from runner.core.contract import Context, Failure, Skip, Values, check
+from runner.core.process.known_failure import explaining
 from runner.core.stored.workload import read_calls
 from runner.worker.checks.kernels.families import table
 from runner.worker.checks.kernels.replay import Replay
@@ -40,7 +41,8 @@ def _sweep_family(ctx: Context, family: str, dtype: str, excuse_known_faults: bo
             ctx.warn(text)
         known = []
     if sweep.failures:
-        sweep.faults = find_wrong_ops(ctx, sweep)
+        with explaining("\n".join([sweep.verdict(), *known])):
+            sweep.faults = find_wrong_ops(ctx, sweep)
         # The wrong op comes last. The diagnosis would take a known fault that follows its blame for its cause.
         raise Failure("\n".join([sweep.verdict(), *known, *sweep.report_wrong_ops(ctx)]))
     if known:

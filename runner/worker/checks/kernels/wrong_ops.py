@@ -16,10 +16,6 @@ from runner.worker.checks.kernels.sweep import Sweep
 from runner.worker.verify.checker import OpChecker, OpFault, known_excuses
 from runner.worker.verify.explain import CallSite
 
-# No sample is run again with less time than this left, as a timeout would hide the failure. Finding the blame may
-# start several Python processes. The value is empirical.
-MIN_SECONDS_LEFT = 30
-
 
 def find_wrong_ops(ctx: Context, sweep: Sweep) -> list[OpFault]:
     """Returns the distinct ATen ops that are wrong in the samples which the sweep's failure describes."""
@@ -34,8 +30,6 @@ def find_wrong_ops(ctx: Context, sweep: Sweep) -> list[OpFault]:
 
 
 def _first_wrong_op(ctx: Context, sweep: Sweep, run: DeviceRun) -> OpFault | None:
-    if ctx.time_left() < MIN_SECONDS_LEFT:
-        return None
     ctx.progress(run.op.name)
     checker = OpChecker(
         lambda device: device.type == ctx.backend.device.type,

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from runner.core.contract import SAVED_CALL, Context
+from runner.core.process.known_failure import explaining
 from runner.core.reasons.blame import Blame
 from runner.core.reasons.excuses import Finding, WhyNot
 from runner.worker.verify.checker.known_faults import known_fault_in
@@ -34,12 +35,14 @@ class OpFault:
     @classmethod
     def of(cls, check: CallCheck, source: CallSite, save: bool = True) -> "OpFault":
         """Runs the op again to find whose fault it is. With `save`, a fault that repeats is saved for a reproducer."""
-        call = check.traits.describe(check.args, check.kwargs)
-        verdict = find_blame(check)
-        saved_call = None
-        if save and verdict and verdict.blame is not Blame.TRANSIENT:
-            saved_call = save_call_for_case(check)
-        return cls(check.traits.packet, call, check.wrong, source, verdict, tuple(check.findings), saved_call)
+        op, call = check.traits.packet, check.traits.describe(check.args, check.kwargs)
+        fault = cls(op, call, check.wrong, source, findings=tuple(check.findings))
+        with explaining("\n".join(["an op is wrong on its own inputs:", *fault.lines()]), op=op):
+            verdict = find_blame(check)
+            saved_call = None
+            if save and verdict and verdict.blame is not Blame.TRANSIENT:
+                saved_call = save_call_for_case(check)
+        return replace(fault, verdict=verdict, saved_call=saved_call)
 
     @property
     def blame(self) -> Blame | None:
@@ -106,7 +109,9 @@ class OpTally:
         if known := known_fault_in(ctx, self.faults):
             notes.append(str(known))
         if first.saved_call:
-            ctx.report(**{SAVED_CALL: {"path": str(first.saved_call), "error": worst(*first.measures).error}})
+            dtype = next((finding.dtype for finding in first.findings if finding), "")
+            saved = {"path": str(first.saved_call), "error": worst(*first.measures).error, "dtype": dtype}
+            ctx.report(**{SAVED_CALL: saved})
         return notes
 
     def report_excused(self, ctx: Context) -> None:

@@ -36,6 +36,6 @@ def main(path: str, error: str, *secret_variables: str) -> int:
         )
         if not shrunk:
             write(piece, wrong_here=False)
-    except NoReference:  # No script can show this fault, which is not an error of this process.
-        saved.with_suffix(DECLINED).touch()
+    except NoReference as reason:  # No script can show this fault, which is not an error of this process.
+        saved.with_suffix(DECLINED).write_text(str(reason), encoding="utf-8")
     return 0

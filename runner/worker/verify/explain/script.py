@@ -158,7 +158,9 @@ def _description(call: SavedCall, circumstances: Circumstances, wrong_here: bool
     if call.values is None:
         sentences.append("Its values are made up.")
     else:
-        sentences.append("It needs the job's own values, which are below.")
+        sentences.append(
+            "It needs the job's own values, which are below." if wrong_here else "It has the job's own values."
+        )
     if not wrong_here:
         sentences.append("It failed only inside the job, and passed in a new process.")
     device = torch.device(call.device)
@@ -166,7 +168,10 @@ def _description(call: SavedCall, circumstances: Circumstances, wrong_here: bool
         sentences.append(f"The device is: {getattr(torch, device.type).get_device_name(device.index)}.")
     if variables := _kernel_variables(circumstances.secret_variables):
         sentences.append(f"It ran with {' '.join(variables)} in the environment.")
-    sentences.append("It exits 1 while the fault is there, and 0 once it is gone.")
+    if wrong_here:
+        sentences.append("It exits 1 while the fault is there, and 0 once it is gone.")
+    else:
+        sentences.append("It exits 1 only if it runs with whatever caused the fault, such as a module of the job.")
     # A quote or a backslash could break the docstring.
     text = " ".join(sentences).replace('"', "").replace("\\", "/")
     return textwrap.fill(text, LINE_LENGTH, break_long_words=False, break_on_hyphens=False)

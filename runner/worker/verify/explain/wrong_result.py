@@ -73,7 +73,7 @@ def _furthest_unique_result(results: dict[str, Tensor], expected: dict[str, Tens
         if right.numel() and right.shape == results[name].shape
     }
     if not errors or not max(errors.values()) > max(MAX_LIMIT_FACTOR * limit, CLEAR_SOLVER_ERROR):
-        raise NoReference("the result that is wrong has several right values")
+        raise NoReference("the wrong result has several right values, or is too close to float64's to show plainly")
     return max(errors, key=errors.__getitem__)
 
 

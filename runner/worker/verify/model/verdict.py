@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from runner.core.contract import CannotCheck, Context, Failure, Skip, Tolerance, Values
+from runner.core.process.known_failure import explaining
 from runner.core.reasons.trouble import Trouble
 from runner.core.trusted import trusted
 from runner.worker.models.graphs import is_scripted
@@ -99,7 +100,8 @@ class ModelRun:
         if given is not None:
             _warn_of_a_wide_tolerance(ctx, actual, given)
         if comparison.mismatches:
-            raise Failure(explain_mismatch(ctx, model, options, actual, observer, comparison, other))
+            with explaining(str(comparison)):
+                raise Failure(explain_mismatch(ctx, model, options, actual, observer, comparison, other))
         if options.gradients:
             self._require_true_gradients()
         if self.check_options.layers == "all":
@@ -124,7 +126,8 @@ class ModelRun:
         message = self.observer.report_ops(self.ctx, self.model)
         if not message:
             return
-        with suppress(CannotCheck):  # a wrong op fails the case even if the whole model has no reference
+        # A wrong op fails the case even if the whole model has no reference.
+        with suppress(CannotCheck), explaining(message):
             comparison = judge_pass(self.model, self.options, self.actual, replace(limits, margin=0))
             self.ctx.report(error=comparison.error, limit=comparison.limit)
             if comparison.mismatches:

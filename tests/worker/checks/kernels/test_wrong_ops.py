@@ -24,9 +24,9 @@ def failed(monkeypatch):
     """Returns a function that runs the check on some ops under some faults, and returns its message and values."""
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.13.0"))
 
-    def run(ops, fault, other_fault=None, dtype="fp32", known_faults="warn", **context):
+    def run(ops, fault, other_fault=None, dtype="fp32", known_faults="warn"):
         values, backend = {}, open_backend("cpu")
-        ctx = Context(0, "cpu", {}, {}, lambda: backend, lambda sent: values.update(sent.get("values", {})), **context)
+        ctx = Context(0, "cpu", {}, {}, lambda: backend, lambda sent: values.update(sent.get("values", {})))
         monkeypatch.setattr(kernels, "table", lambda *_: ops)
         with pytest.raises(Failure) as failure, fault, other_fault or nullcontext():
             kernels.kernels(ctx, family="any", dtype=dtype, known_faults=known_faults, workload=None)
@@ -79,10 +79,6 @@ def test_a_failure_stands_as_it_is_where_the_op_checker_finds_nothing(failed):
         message, values = failed([EXP], fault)
         assert message.startswith("exp([33, 65])") and "aten." not in message
         assert not values.keys() & {"op", "blame", "known_fault"}
-
-
-def test_a_case_that_is_about_to_time_out_fails_without_the_op_checker(failed):
-    assert "op" not in failed([EXP], faulty("exp"), _deadline=0)[1]
 
 
 def test_a_setting_is_blamed_only_if_it_explains_every_failure(failed):
