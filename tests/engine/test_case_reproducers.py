@@ -133,7 +133,7 @@ def test_a_signal_stops_the_shrinking(project, env, number):
 
 @pytest.mark.slow
 def test_shrinking_waits_for_the_last_case_and_ends_at_the_deadline(project, env):
-    suite = MODELS + "checks: [{check: forward, model: tanh}, {check: place, model: mlp}]"
+    suite = MODELS + "checks: [{check: forward, model: tanh}, {check: forward, model: mlp}]"
     done = project.run(suite, "--deadline", "25s", env=env | {"SHRINKER": "time.sleep(600)"})
     assert (done.code, list(done.outcomes.values())) == (1, ["failed", "passed"])
     assert "no reproducer was made: the run was stopped first" in done.stdout
