@@ -1,25 +1,26 @@
 import os
 import sys
+from functools import cache
 from importlib.util import find_spec
 
 import pytest
 
+from runner.core.process.collector import uncollected
 from runner.machine import inventory
 from tests import standin
+from tests.environment import DEVICE_MASKS, environment_for_tests
 from tests.support import Project
 
-# No test may ask a cloud's metadata server, whatever it imports or starts. A real TPU needs that server.
-if not os.environ.get("RUNNER_TEST_TPU"):
-    os.environ.update(TPU_SKIP_MDS_QUERY="1", PJRT_DEVICE="CPU", CPU_NUM_DEVICES="4")
-# Nor may one write to the summary of the CI job that runs it, or take that job for a launcher.
-for variable in ("GITHUB_STEP_SUMMARY", "GITHUB_ACTIONS", "PYTHONUNBUFFERED"):
-    os.environ.pop(variable, None)
-# The tests start hundreds of processes, and each would compile the project anew.
-os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-if "PYTEST_XDIST_WORKER" in os.environ:  # each core has a process of its own already
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
+# This comes before anything imports torch, whose libraries read their variables as they load.
+ENVIRONMENT = environment_for_tests(os.environ)
+os.environ.clear()
+os.environ.update(ENVIRONMENT)
+sys.dont_write_bytecode = False  # Python has read PYTHONDONTWRITEBYTECODE already.
+
 if STANDIN := os.environ.get("RUNNER_TEST_STANDIN"):
     assert "torch" not in sys.modules, "a pytest plugin imported torch before the stand-in device could be set up"
+    for mask in DEVICE_MASKS:
+        os.environ.pop(mask, None)
     os.environ.update(standin.environment(STANDIN))
     sys.path.insert(0, str(standin.SITE))
 
@@ -27,6 +28,13 @@ if STANDIN := os.environ.get("RUNNER_TEST_STANDIN"):
 def pytest_xdist_auto_num_workers(config):
     """One process for each core, but not for tests named by their path, nor where they would share a real device."""
     return 0 if config.option.file_or_dir or inventory()["accelerators"] else None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports torch and transformers, whose objects the garbage collector would search again and again."""
+    with uncollected():
+        return (yield)
 
 
 def _why_not_on_the_standin(item):
@@ -60,6 +68,27 @@ def pytest_runtest_makereport(item):
     if report.skipped and required and not _why_not_on_the_standin(item):
         report.outcome, report.longrepr = "failed", f"must run here, but was skipped: {report.longrepr}"
     return report
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_inventory_for_run_check():
+    """Where NVML may be installed, as with LD_LIBRARY_PATH set, each inventory starts a process to ask it.
+
+    A test that makes up a machine gives it to `run_check` as `machine`.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if "runner.testing" in sys.modules:  # Importing it here would import torch for tests that need none.
+            patch.setattr("runner.testing.inventory", cache(inventory))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def every_standin_device_is_visible(request):
+    """The stand-in obeys the device masks, but the caller's masks are meant for the real devices."""
+    if request.node.get_closest_marker("standin"):
+        monkeypatch = request.getfixturevalue("monkeypatch")
+        for mask in DEVICE_MASKS:
+            monkeypatch.delenv(mask, raising=False)
 
 
 @pytest.fixture
