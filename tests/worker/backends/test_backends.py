@@ -9,6 +9,7 @@ from runner.testing import faulty, run_check
 from runner.worker.backends import open_backend
 from runner.worker.backends.cuda import Cuda
 from runner.worker.backends.rocm import Rocm
+from runner.worker.pytorch import compat
 from runner.worker.pytorch.flags import preserved_flags
 
 
@@ -111,3 +112,9 @@ def test_an_op_that_warns_of_its_fallback_only_once_is_still_noticed():
     with Backend.host_fallbacks(backend, watch=True) as second:
         torch.ones(2).sin().cos()
     assert first == second == {"aten::sin"}
+
+
+@pytest.mark.slow
+def test_inductor_says_which_device_types_it_serves():
+    assert compat.inductor_serves("cpu")
+    assert not compat.inductor_serves("acme")

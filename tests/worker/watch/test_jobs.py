@@ -102,6 +102,14 @@ def test_an_op_that_is_first_called_between_two_looks_is_checked(project):
     assert "kernel for the same operator" not in done.stderr
 
 
+@pytest.mark.slow
+def test_an_op_after_a_compiled_call_is_checked(project):
+    project.write("wrong.py", WRONG_TANH)
+    job = "import torch, wrong; x = torch.randn(8, 8); torch.compile(lambda x: x * 2, backend='eager')(x); x.tanh()"
+    done = watch(project, sys.executable, "-c", job)
+    assert (done.code, done.cases["workload[cpu]"]["values"].get("op")) == (1, "aten.tanh")
+
+
 @pytest.mark.standin
 def test_tf32_that_a_variable_forces_on_a_job_is_the_settings_fault(project):
     job = "import torch; x = torch.randn(64, 64, device='cuda'); x @ x"
