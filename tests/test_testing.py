@@ -8,11 +8,12 @@ from runner.core.contract import REGISTERED
 from runner.testing import faulty, run_check
 
 PLUGIN = """
-    import torch
     from runner import Failure, check, trusted
 
     @check("square", schema={"properties": {"size": {"type": "integer", "default": 4}}})
     def square(ctx, *, size):
+        import torch  # not at the top, where each process that only describes the plugin would import it
+
         matrix = torch.arange(size * size, dtype=torch.float32).view(size, size)
         with trusted():
             expected = matrix @ matrix

@@ -48,6 +48,7 @@ def run(project, *suites):
     return done
 
 
+@pytest.mark.slow
 def test_each_suite_gets_its_own_model_and_all_that_it_imports(project):
     own_path = "import sys; sys.path.append(os.path.dirname(__file__) + '/src'); from w import WIDTH"
     layouts = {
@@ -115,6 +116,7 @@ SPOILER = """
 """
 
 
+@pytest.mark.slow
 def test_a_side_effect_costs_a_new_worker_and_nothing_else_does(project):
     project.write("spoiler.py", SPOILER)
     order = ["clean", "mlp", "built", "built", "mlp", "autocast", "autocast"]
@@ -127,6 +129,7 @@ def test_a_side_effect_costs_a_new_worker_and_nothing_else_does(project):
     assert [pids.index(pid) for pid in pids] == [0, 0, 0, 0, 4, 4, 6]
 
 
+@pytest.mark.slow
 def test_a_flag_that_a_model_sets_as_it_is_imported_holds_in_each_of_its_cases(project):
     project.write("spoiler.py", SPOILER.replace('return {"seen": seen', 'return {"seen": torch.is_anomaly_enabled()'))
     project.write("net.py", "import torch\ntorch.set_anomaly_enabled(True)\nNet = torch.nn.Tanh")

@@ -28,6 +28,7 @@ assert not {"torch", "numpy", "team"} & set(sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_an_installed_plugin_runs_like_a_built_in_and_the_parent_stays_free_of_torch(project):
     project.write("site/team.py", TRACE)
     project.write("site/trace.json", SCHEMA)

@@ -21,6 +21,7 @@ def saved(request, project):
     return json.loads((request.param / "results.json").read_text())
 
 
+@pytest.mark.slow
 def test_its_suite_and_plugin_give_the_same_cases_outcomes_and_kinds_of_value(project, saved):
     done = project.command("run", "suite.yaml", "--json", "results.json", "--baseline", "results.json")
     assert done.code == saved["exit_code"] == 0, done.stdout
@@ -29,6 +30,7 @@ def test_its_suite_and_plugin_give_the_same_cases_outcomes_and_kinds_of_value(pr
         assert case["values"].keys() <= done.cases[case["name"]]["values"].keys()
 
 
+@pytest.mark.slow
 def test_its_program_prints_the_same(project, saved):
     printed = subprocess.check_output([sys.executable, "program.py"], env=project.environment())
     assert json.loads(printed) == json.loads((project.folder / "program.json").read_text())

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from runner.worker.watch.hooks import EVERY_OP, LOOKOUT
 Region = Callable[[str, int], Callable[[], None]]
 
 COMPILED = "torch.compile"
+RESTORE_KEYS = "_dynamo_restore_local_dispatch_key_set"
 
 _ended = threading.local()  # `by` is the code that last ended a region in this thread
 
@@ -28,8 +30,19 @@ class _KeyGuard(_C._ForceDispatchKeyGuard):
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        if vars(_ended).pop("by", None) is sys._getframe(1).f_code:
-            _exclude(False)
+        _show_ops_again(sys._getframe(1).f_code)
+
+
+def _restore_keys(restore: Callable[[], None]) -> None:
+    """torch 2.14 has a function in place of that guard, with the same effect."""
+    restore()
+    _show_ops_again(sys._getframe(1).f_code)
+
+
+def _show_ops_again(caller: CodeType) -> None:
+    """Stops hiding this thread's ops, if the code that has restored its dispatch keys had just ended a region."""
+    if vars(_ended).pop("by", None) is caller:
+        _exclude(False)
 
 
 def in_compiled_code(region: Region) -> None:
@@ -38,6 +51,8 @@ def in_compiled_code(region: Region) -> None:
     rules.SKIP_DIRS.append(f"{Path(__file__).parents[2].as_posix()}/")
     rules._recompile_re()
     _C._ForceDispatchKeyGuard = _KeyGuard  # type: ignore[misc]
+    if restore := getattr(_C, RESTORE_KEYS, None):
+        setattr(_C, RESTORE_KEYS, functools.partial(_restore_keys, restore))
 
     make = eval_frame._TorchDynamoContext.__init__
 

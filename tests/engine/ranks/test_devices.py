@@ -82,6 +82,7 @@ def outcomes(cases):
     return [(case.name, case.outcome.value) for case in cases]
 
 
+@pytest.mark.slow
 def test_devices_run_side_by_side_and_are_reported_in_order(run, project):
     cases = run("targets: ['cuda:*'], checks: [relay, odd, {check: odd, name: next, needs: odd}]")
     assert outcomes(cases) == [

@@ -8,6 +8,7 @@ from runner.core.contract import Failure
 from runner.testing import faulty, run_check
 from runner.worker.backends import BACKENDS
 from runner.worker.backends.cpu import Cpu
+from tests.environment import DEVICE_MASKS
 from tests.machine.fake_hardware import T4, gpu, machine, with_nvml
 
 
@@ -18,7 +19,7 @@ def plain_cpu(monkeypatch, request):
         return
     for family in set(BACKENDS) - {"cpu"}:
         monkeypatch.setattr(BACKENDS[family], "offered", classmethod(lambda cls: False))
-    for name in ("CUDA_VISIBLE_DEVICES", "PJRT_DEVICE", "ACCELERATOR"):
+    for name in (*DEVICE_MASKS, "PJRT_DEVICE", "ACCELERATOR"):
         monkeypatch.delenv(name, raising=False)
 
 

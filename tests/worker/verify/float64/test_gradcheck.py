@@ -96,6 +96,8 @@ ON_ANY = {
     "get": lambda x: x.mH,
 }
 CASES = [(name, REAL) for name in ON_REAL | ON_ANY] + [(name, COMPLEX) for name in ON_ANY]
+# torch 2.14 has removed torch.cholesky.
+RUNNABLE = [(name, dtype) for name, dtype in CASES if name != "cholesky" or torch.__version__ < "2.14"]
 AWKWARD = {
     "random": lambda x: x,
     "rank one": lambda x: x[..., :1] @ x[..., :1].mH,
@@ -134,14 +136,14 @@ def test_every_restated_function_has_a_case():
     assert set(RESTATED) <= {name.partition(",")[0] for name, _ in CASES}
 
 
-@pytest.mark.parametrize(("case", "dtype"), CASES)
+@pytest.mark.parametrize(("case", "dtype"), RUNNABLE)
 def test_a_backward_that_is_one_percent_off_is_found(case, dtype, monkeypatch):
     with_backward_off(monkeypatch, name := case.partition(",")[0])
     assert name in checked((ON_REAL | ON_ANY)[case], drawn(dtype)).wrong
 
 
 @pytest.mark.parametrize("seeds", [1, pytest.param(10, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("case", "dtype"), CASES)
+@pytest.mark.parametrize(("case", "dtype"), RUNNABLE)
 def test_a_right_backward_is_checked_and_passes_on_any_input(case, dtype, seeds):
     for seed in range(seeds):
         for kind, awkward in AWKWARD.items():
