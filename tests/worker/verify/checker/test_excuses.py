@@ -215,3 +215,8 @@ def test_a_nan_excuses_nothing_in_an_op_that_has_a_rule_for_it(op, work, spoil):
     x = with_one(math.nan)
     assert checked(lambda: work(x)).faults == []
     assert [fault.op for fault in checked(lambda: work(x), faulty(op, spoil)).faults] == [f"aten.{op}"]
+
+
+def test_an_element_that_is_tiny_by_chance_is_not_held_to_its_own_size():
+    """Attention rounds its weights to bf16. With this seed, the terms of one element cancel to 1e-8."""
+    assert run_check("forward", model="transformer", dtype="bf16", seed=875)["ops"]

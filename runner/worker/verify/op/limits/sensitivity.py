@@ -138,11 +138,15 @@ class OpReference:
         """
         result = _finite_except(self.results[name], left_out)
         shifts = _Shifts(result)
+        sizes = shifts.sizes
+        if left_out is not None and left_out.numel() - int(left_out.count_nonzero()) < FEW_ELEMENTS:
+            # So few elements may be small only because their terms cancel. Their own size then bounds no shift.
+            sizes = _sizes(finite(self.results[name]))
         typical = 0.0
         for draw in range(MAX_DRAWS):
             shift = (_finite_except(self._perturbed_results(draw)[name], left_out) - result) / PERTURBATION
             if self.rounds_once and name != "running_mean":  # A running mean is a sum of two rounded terms.
-                shift = _shift_if_rounded_once(shift, shifts.sizes, roundoff)
+                shift = _shift_if_rounded_once(shift, sizes, roundoff)
             if self.is_single_op:
                 shifts.add_without_ill_conditioned(shift, min(ILL_CONDITIONED_ERROR / roundoff, steepest))
             else:
