@@ -1,6 +1,7 @@
 """A declarative test runner for ML accelerators.
 
-`run` runs suites from Python. `check`, `Context`, `Failure`, `Skip` and `trusted` are what a plugin needs.
+`run` runs suites from Python, and `watch` checks a block of code. `check`, `Context`, `Failure`, `Skip` and `trusted`
+are what a plugin needs.
 """
 
 from importlib import import_module
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from runner.core.trusted import trusted
     from runner.engine.run import run
     from runner.worker.backends.base import Backend, Memory
+    from runner.worker.block import watch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,11 +29,13 @@ __all__ = [
     "check",
     "run",
     "trusted",
+    "watch",
 ]
 
 # Imported on first use: a worker has no need of the YAML and schema libraries, nor `--help` of anything.
 _HOMES = {
     "run": "engine.run",
+    "watch": "worker.block",
     "SuiteError": "core.documents.problems",
     "trusted": "core.trusted",
     **dict.fromkeys(["Backend", "Memory"], "worker.backends.base"),

@@ -1,4 +1,4 @@
-"""For the tests of a check: run it in this process, and spoil an op to see it fail.
+"""For tests and notebooks: run a check in this process, and spoil an op to see it fail.
 
 def test_a_wrong_product_fails():
     with pytest.raises(Failure):
@@ -6,24 +6,24 @@ def test_a_wrong_product_fails():
 """
 
 import inspect
-import tempfile
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
+import random
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-import yaml
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner.core.contract import REGISTERED, Context, Values
 from runner.machine import inventory
-from runner.suite.plan import Request
+from runner.suite.mappings import as_yaml
+from runner.suite.plan import Case, Request
 from runner.suite.planner import make_plan
 from runner.worker.backends import open_backend
 from runner.worker.faults.replacing import replacing
 from runner.worker.isolation.case_state import isolated
 from runner.worker.models.footprint import Demand
+from runner.worker.models.live import LiveObjects
 from runner.worker.models.loading import load_model
 from runner.worker.pytorch.compat import OpOverload
 from runner.worker.user_modules import import_check
@@ -34,7 +34,7 @@ __all__ = ["faulty", "run_check"]
 def run_check(
     check: str,
     *,
-    target: str = "cpu",
+    target: str | torch.device | None = None,
     models: dict[str, Any] | None = None,
     machine: dict[str, Any] | None = None,
     during: AbstractContextManager[Any] | None = None,
@@ -43,18 +43,53 @@ def run_check(
     """Runs one case, and returns its values with its `warnings`. Its `Failure` or `Skip` is raised.
 
     A plugin's module must have been imported. `entry` and `models` are as in a suite, and are validated in the same
-    way; `expect`, `when` and the other keys that the engine applies have no effect. `during` is entered once the target
-    is open, as a planted fault must be. `machine` takes the place of this machine's facts.
+    way; `expect`, `when` and the other keys that the engine applies have no effect. Where a suite has a name or a
+    description, they may have the module, function or tensor itself. The `target` is by default the device of those, or
+    else the CPU. `during` is entered once the target is open, as a planted fault must be. `machine` takes the place of
+    this machine's facts.
     """
-    suite = {"targets": [target], "models": models or {}, "checks": [{"check": check, **entry}]}
+    with LiveObjects() as live, _random_state_kept():
+        suite = _suite(check, dict(models or {}), entry)
+        text = as_yaml(suite, live.name_of)
+        target = str(target or live.device)
+        case, *others = make_plan(Request(("suite",), (target,), texts={"suite": text})).cases
+        if others:
+            raise ValueError(
+                f"this entry makes {len(others) + 1} cases, such as {case.name}; give each option one value"
+            )
+        return _run_case(case, target, machine, during)
+
+
+@contextmanager
+def _random_state_kept() -> Iterator[None]:
+    """A case seeds the generators. The caller's own random numbers must not start again because of that."""
+    state = random.getstate()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    try:
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        random.setstate(state)
+
+
+def _suite(check: str, models: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
+    """Returns the suite of one entry. A module that is given as `model` or `reference` becomes one of its models."""
+    if callable(entry.get("model")):
+        inputs = {key: entry.pop(key) for key in ("inputs", "output", "mode") if key in entry}
+        for key in ("model", "reference"):
+            if callable(entry.get(key)):
+                models[key], entry[key] = {"import": entry[key], **inputs}, key
+    models = {name: {"import": model} if isinstance(model, nn.Module) else model for name, model in models.items()}
+    suite = {"models": models, "checks": [{"check": check, **entry}]}
     if check in REGISTERED and not REGISTERED[check].built_in:
         suite["plugins"] = [inspect.getfile(REGISTERED[check].function)]
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "suite.yaml")
-        path.write_text(yaml.safe_dump(suite, sort_keys=False), encoding="utf-8")
-        case, *others = make_plan(Request((str(path),))).cases
-    if others:
-        raise ValueError(f"this entry makes {len(others) + 1} cases, such as {case.name}; give each option one value")
+    return suite
+
+
+def _run_case(
+    case: Case, target: str, machine: dict[str, Any] | None, during: AbstractContextManager[Any] | None
+) -> Values:
+    check = case.entry.check.name
     values: Values = {"warnings": []}
 
     def send(message: dict[str, Any]) -> None:

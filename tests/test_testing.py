@@ -2,6 +2,7 @@ import sys
 from importlib import import_module
 
 import pytest
+import torch
 
 from runner import Failure, SuiteError
 from runner.core.contract import REGISTERED
@@ -40,3 +41,41 @@ def test_a_plugin_runs_in_process_and_fails_under_a_spoiled_op(project, monkeypa
 def test_an_entry_of_several_cases_is_refused():
     with pytest.raises(ValueError, match="makes 2 cases"):
         run_check("forward", dtype=["fp32", "bf16"])
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, activation=torch.tanh, dtype=torch.float32):
+        super().__init__()
+        self.layer, self.activation = torch.nn.Linear(8, 8, dtype=dtype), activation
+        self.dropout = torch.nn.Dropout(0.5)
+
+    def forward(self, x):
+        return self.dropout(self.activation(self.layer(x.mul_(2))))
+
+
+def test_a_live_module_is_checked_on_live_tensors_and_neither_is_changed():
+    model, x = Scaled().train(), torch.randn(4, 8)
+    before, generator = x.clone(), torch.get_rng_state()
+    assert run_check("forward", model=model, inputs=[x], dtype=torch.float32)["error"] < 1e-6
+    assert model.training and model.dropout.p == 0.5
+    assert torch.equal(x, before) and torch.equal(torch.get_rng_state(), generator)
+    with pytest.raises(Failure, match="tanh"):
+        run_check("forward", model=model, inputs=x, during=faulty("tanh"))
+
+
+def test_a_module_is_checked_with_the_weights_that_it_has_at_each_call():
+    model = torch.nn.Linear(8, 8)
+    run_check("forward", model=model, inputs=[{"shape": (4, 8)}])
+    model.weight.data.fill_(torch.nan)
+    with pytest.raises(Exception, match="NaN|finite"):
+        run_check("forward", model=model, inputs=[{"shape": (4, 8)}])
+
+
+def test_a_model_may_be_a_local_class_with_live_arguments():
+    class Local(Scaled):
+        pass
+
+    arguments = {"activation": lambda x: x.sigmoid(), "dtype": torch.float32}
+    models = {"mine": {"import": Local, "args": arguments, "inputs": {"x": torch.randn(4, 8)}}}
+    with pytest.raises(Failure, match="sigmoid"):
+        run_check("forward", model="mine", models=models, during=faulty("sigmoid"))

@@ -10,6 +10,8 @@ from runner.suite.plan import Case, Plan, each_of
 def rerun_command(plan: Plan, case: Case, env: Mapping[str, str] | None = None, target: str | None = None) -> str:
     """Returns the command as a line for a shell. `target` is the one to name, if that is not the case's own."""
     request, name, target = plan.request, case.name, target or case.target
+    if request.texts:  # A suite that is a mapping has no file to name.
+        return f"{''.join(f'with {key}={value}, ' for key, value in (env or {}).items())}runner.run(..., k={name!r})"
     suites = [f"./{suite}" if suite.startswith("-") else suite for suite in request.suites]
     words = [*(f"{variable}={value}" for variable, value in (env or {}).items()), "runner", "run", *suites]
     # Any other target would be opened, though no case then runs on it.

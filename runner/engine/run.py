@@ -1,7 +1,7 @@
 """Running suites and writing their reports: what the command line and `runner.run` share."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from json import dumps
@@ -19,6 +19,7 @@ from runner.engine.world import World
 from runner.report.console import console_listener
 from runner.report.destinations import DEFAULT_JUNIT, Destinations, StrPath
 from runner.report.notebook import ShownResults
+from runner.suite.mappings import as_yaml, import_name
 from runner.suite.plan import Request
 from runner.suite.planner import make_plan
 
@@ -29,7 +30,7 @@ SIGNS_OF_A_LAUNCHER = ("TORCHELASTIC_RUN_ID", "SLURM_STEP_NUM_TASKS")
 
 
 def run(
-    *suites: StrPath,
+    *suites: StrPath | Mapping[str, Any],
     targets: str | Iterable[str] = (),
     k: str | Iterable[str] = (),
     tags: str | Iterable[str] = (),
@@ -49,14 +50,15 @@ def run(
 ) -> Results:
     """Runs suites as `runner run` does, and returns the results. A suite that cannot be run raises SuiteError.
 
+    A suite is a path, the name of a ready suite, or a mapping with the keys of a suite file.
     Checks run in new processes, so it does not matter what the caller has done with torch or CUDA.
     Under torchrun or srun every rank must call it: rank 0 gets all the results, the others their own.
     """
     typed = {name: _as_typed(value) for name, value in (variables or {}).items()}
-    paths = tuple(os.fspath(suite) for suite in suites)
+    names, texts = _names_and_texts(suites)
     record, against = (None if folder is None else os.fspath(folder) for folder in (record, against))
     selection = _several(targets), _several(k), _several(tags)
-    request = Request(paths, *selection, typed, seed, strict, fail_fast, record, against)
+    request = Request(names, *selection, typed, seed, strict, fail_fast, record, against, texts)
     destinations = Destinations.of(baseline, overwrite, junit=junit, json=json, html=html, markdown=markdown)
     return ShownResults.of(execute(request, destinations, Listener() if quiet else console_listener(destinations)))
 
@@ -112,6 +114,19 @@ def _work(request: Request, overwrite: bool, stop: Stop, recorder: Recorder) -> 
     world.planned(plan.suite_id)
     with recorder.checkpoint.active(stop):
         return Supervisor(plan, recorder, stop, world).run(), None
+
+
+def _names_and_texts(suites: Sequence[StrPath | Mapping[str, Any]]) -> tuple[tuple[str, ...], dict[str, str]]:
+    """Returns each suite's name, and the YAML of those that are mappings."""
+    names, texts = [], {}
+    for number, suite in enumerate(suites, start=1):
+        if isinstance(suite, Mapping):
+            name = f"suite{number}" if len(suites) > 1 else "suite"
+            texts[name] = as_yaml(suite, import_name)
+        else:
+            name = os.fspath(suite)
+        names.append(name)
+    return tuple(names), texts
 
 
 def _several(value: str | Iterable[str]) -> tuple[str, ...]:

@@ -66,9 +66,15 @@ class Files:
         key = real, path.parent.resolve()  # through a link in another folder, its imports and paths are that folder's
         if key not in self._read:
             self._open.append(real)
-            self._read[key] = self._load(path)
+            self._read[key] = self._load(path, read_document(path, str(path), self.problems))
             self._open.pop()
         return self._read[key]
+
+    def read(self, source: Source) -> SuiteFile | None:
+        """Returns a suite that has no file. Its paths and imports start from the working directory."""
+        path = Path(source.name)
+        suite = self._read[path, Path()] = self._load(path, parse_document(source, self.problems))
+        return suite
 
     def roots(self) -> list[Node]:
         """Returns each file's tree as it is written."""
@@ -80,8 +86,7 @@ class Files:
             return parse_document(source, self.problems) or Node(None, source, 0, 0)
         return Node(text, source, 0, 0, plain=bool(text))
 
-    def _load(self, path: Path) -> SuiteFile | None:
-        root = read_document(path, str(path), self.problems)
+    def _load(self, path: Path, root: Node | None) -> SuiteFile | None:
         if root is None:
             return None
         before = self.problems.count

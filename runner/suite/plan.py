@@ -74,6 +74,7 @@ class Request:
     fail_fast: bool = False
     record: str | None = None
     against: str | None = None
+    texts: dict[str, str] = field(default_factory=dict)  # the YAML of each of `suites` that is a mapping, not a file
 
 
 @dataclass(frozen=True)

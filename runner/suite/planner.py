@@ -66,7 +66,7 @@ class _Planner:
 
     def cases(self) -> list[Case]:
         files = self.files
-        suites = [suite for name in self.request.suites if (suite := files.open(name))]
+        suites = [suite for name in self.request.suites if (suite := self._open(name))]
         for name in files.overrides.keys() - files.variables if not self.problems.count else ():
             message = f"no suite has a variable {quote(name)}{suggest(name, sorted(files.variables))}"
             self.problems.add(Problem(Source("--set"), message))
@@ -82,6 +82,10 @@ class _Planner:
                 self._expand(suite, prefix, ["auto"], {})
         self.problems.raise_any()
         return [case for case, _ in self.found.values()]
+
+    def _open(self, name: str) -> SuiteFile | None:
+        text = self.request.texts.get(name)
+        return self.files.open(name) if text is None else self.files.read(Source(name, text))
 
     def _command_line(self) -> list[str]:
         if not self.request.suites:

@@ -81,6 +81,12 @@ def reference(text: str) -> str:
     parts = re.split(r"[.:]", text)
     if len(parts) < 2 or text.count(":") > 1 or not all(part.isidentifier() for part in parts):
         raise ValueError(f"{quote(text)} cannot be imported; write package.module:Name, and give its folder as `path`")
+    if parts[0] == "__main__":
+        raise ValueError(
+            f"{parts[-1]} is defined in __main__, which is this script or notebook, and cases run in other processes; "
+            "move it to a module (in a notebook, start its cell with `%%writefile mine.py`) and write "
+            f"mine:{parts[-1]}, or check it in this process with runner.testing.run_check"
+        )
     return text
 
 

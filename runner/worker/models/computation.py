@@ -65,7 +65,8 @@ class Computation:
         if self.given is None:
             raise ValueError(f"model {self.name!r} has no `inputs`; describe them, as in `inputs: [{{shape: [2, 8]}}]`")
         inputs = Arguments.of(built(self.given, self.seed + 7919 * draw))
-        return inputs.map(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor)
+        # An imported tensor is the same object each time, and the model may write to it.
+        return inputs.map(lambda t: t.to(torch.float32 if t.is_floating_point() else t.dtype, copy=True))
 
     def results(self, module: nn.Module, inputs: Arguments) -> dict[str, Tensor]:
         """Calls `module`, a copy of the model, and returns the tensors to compare, by name."""

@@ -79,7 +79,10 @@ def judge_dropout(ctx: Context, model: Model, settings: CompileSettings, first: 
         raise NotTried("the model does not repeat its outputs under one seed, even in eager")
 
     counter = GraphCounter()
-    with GraphChecks(ctx, OPTIONS) as graphs, compiled(ctx.backend, model, OPTIONS, settings, counter) as placed:
+    with (
+        GraphChecks.of_case(ctx, OPTIONS) as graphs,
+        compiled(ctx.backend, model, OPTIONS, settings, counter) as placed,
+    ):
         seeded = SeededModel(placed, model)
         with graphs.checking():
             run_compiled(ctx, model, counter, partial(seeded.run, 0, backward=True), first, WHERE)

@@ -119,7 +119,7 @@ class CallSequence(ExitStack):
     def _find_wrong_graph(self) -> str:
         """Repeats all the calls so far, and judges each graph in them. Describes the wrong one, if it is found."""
         self.close()
-        graphs = GraphChecks(self._ctx, self.options)
+        graphs = GraphChecks.of_case(self._ctx, self.options)
         with suppress(Exception), graphs, self:  # The failure stands even if its graph cannot be found.
             self._compile_again()
             for call, scale in self._history:

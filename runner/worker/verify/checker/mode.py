@@ -19,7 +19,7 @@ from runner.worker.pytorch.arguments import tensors_among, tensors_of_call
 from runner.worker.pytorch.compat import OpOverload
 from runner.worker.verify.checker.tally import OpTally
 from runner.worker.verify.explain import CallSites
-from runner.worker.verify.op import CallCheck, Excuses, Role, traits_of
+from runner.worker.verify.op import CallCheck, Excuses, OpTraits, Role, traits_of
 
 # Calls of one signature are checked until one proves something, which a call on zeros does not. This is the most tries.
 MAX_TRIES = 3
@@ -76,13 +76,19 @@ class OpChecker(OpTally, compat.DispatchMode):
         if self.has_enough_faults(traits.packet) or (not self._every_call and self._tries[signature] >= MAX_TRIES):
             return op(*args, **kwargs)
         self._tries[signature] += 1
-        check = CallCheck(traits, args, kwargs, device, self._arithmetic, excuses=self._excuses)
+        check = CallCheck(
+            traits, args, kwargs, device, self.arithmetic_for(traits, args, device), excuses=self._excuses
+        )
         returned = op(*args, **kwargs)
         check.judge(returned)
         self.add(check, self._call_sites.here)
         if check.informative:
             self._tries[signature] = MAX_TRIES
         return returned
+
+    def arithmetic_for(self, traits: OpTraits, args: Any, device: torch.device) -> Arithmetic:
+        """Returns the arithmetic in which this call is allowed to compute."""
+        return self._arithmetic
 
     def _device_under_test(self, args: Any, kwargs: dict[str, Any]) -> torch.device | None:
         """Returns the first device under test that the call reads from or creates a tensor on."""

@@ -5,10 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from runner.core.contract import SAVED_CALL, Context
 from runner.core.process.known_failure import explaining
 from runner.core.reasons.blame import Blame
 from runner.core.reasons.excuses import Finding, WhyNot
+from runner.worker.pytorch.tensors import HOST
 from runner.worker.verify.checker.known_faults import known_fault_in
 from runner.worker.verify.compare import Excused, Measure, within, worst
 from runner.worker.verify.explain import Attribution, CallSite, find_blame, save_call_for_case
@@ -31,12 +34,13 @@ class OpFault:
     verdict: Attribution | None = None
     findings: tuple[Finding | None, ...] = ()  # These describe the same results, for the table of known faults.
     saved_call: Path | None = None  # The engine can make a reproducer from this file.
+    device: torch.device = HOST
 
     @classmethod
     def of(cls, check: CallCheck, source: CallSite, save: bool = True) -> "OpFault":
         """Runs the op again to find whose fault it is. With `save`, a fault that repeats is saved for a reproducer."""
         op, call = check.traits.packet, check.traits.describe(check.args, check.kwargs)
-        fault = cls(op, call, check.wrong, source, findings=tuple(check.findings))
+        fault = cls(op, call, check.wrong, source, findings=tuple(check.findings), device=check.device)
         with explaining("\n".join(["an op is wrong on its own inputs:", *fault.lines()]), op=op):
             verdict = find_blame(check)
             saved_call = None

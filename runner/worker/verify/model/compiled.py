@@ -80,7 +80,7 @@ def verify_compiled_parts(ctx: Context, model: Model, options: PassOptions, eage
         return values
 
     # Each graph is now judged on its own inputs. That finds the wrong one, or makes up for an inconclusive pass.
-    graphs = GraphChecks(ctx, options)
+    graphs = GraphChecks.of_case(ctx, options)
     if comparison.mismatches or not limits.from_suite:
         with suppress(Exception), compat.fresh_compiler(), graphs, graphs.checking():
             run_pass(backend, model, options, eager.loss_scale, compiled=True)

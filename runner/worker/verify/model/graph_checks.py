@@ -12,9 +12,11 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 
+from runner.accelerators.arithmetic import Arithmetic
 from runner.core.contract import Context
 from runner.core.reasons.excuses import short_reason
 from runner.core.trusted import trusted
@@ -41,7 +43,7 @@ PRODUCTS = ("matmul", "conv", "rnn")  # A model check asks for the same precisio
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _AwaitedBackward:
     call: GraphCall
     number: int  # This counts the calls of its graph.
@@ -49,19 +51,33 @@ class _AwaitedBackward:
 
 
 class GraphChecks(ExitStack):
-    """Enter it before the graphs are compiled. Their calls are judged only within `checking`."""
+    """Enter it before the graphs are compiled. Their calls are judged only within `checking`.
 
-    def __init__(self, ctx: Context, options: PassOptions) -> None:
+    `arithmetic` returns a device's arithmetic for each family of products, at the time of a call. `on_wrong` is told of
+    the first wrong call, and `select_device` is called in each thread that judges.
+    """
+
+    def __init__(
+        self,
+        arithmetic: Callable[[torch.device], dict[str, Arithmetic]],
+        on_wrong: Callable[[GraphCall, Verdict, UserCall | None], object] = lambda *_: None,
+        select_device: Callable[[], object] = bool,
+    ) -> None:
         super().__init__()
-        self._ctx = ctx
-        self._arithmetic = dict.fromkeys(PRODUCTS, ctx.backend.arithmetic_in(options.precision))
+        self._arithmetic, self._on_wrong, self._select_device = arithmetic, on_wrong, select_device
         self._is_checking = False
-        self._awaited: list[_AwaitedBackward] = []
+        self._awaited: WeakSet[_AwaitedBackward] = WeakSet()  # Each lives as long as the autograd nodes of its call.
+        self._has_gradients = self._got_gradient = False
         self._reached: list[_AwaitedBackward] = []  # The backward pass has come through these calls.
         self._incomplete: list[GraphCall] = []  # A gradient of each of these could not be kept.
-        self._verified = 0
+        self.verified = 0
         self._gap = ""
         self.wrong = ""  # This describes the first wrong call.
+
+    @classmethod
+    def of_case(cls, ctx: Context, options: PassOptions) -> "GraphChecks":
+        arithmetic = dict.fromkeys(PRODUCTS, ctx.backend.arithmetic_in(options.precision))
+        return cls(lambda _: arithmetic, partial(report_miscompile, ctx), ctx.backend.select)
 
     def __enter__(self) -> "GraphChecks":
         self.callback(after_each_compilation(self._copy, self._wrap))
@@ -70,17 +86,17 @@ class GraphChecks(ExitStack):
     @property
     def why_unverified(self) -> str:
         """Why not every call was found right, although none was wrong. It is empty if all were."""
-        return self._gap or ("" if self._verified else "no compiled graph gave anything to compare")
+        return self._gap or ("" if self.verified else "no compiled graph gave anything to compare")
 
     @contextmanager
-    def checking(self) -> Iterator[None]:
+    def checking(self, expects_backward: bool = True) -> Iterator[None]:
         """Judges the calls within this context, and their gradients if it has their backward pass too."""
         self._is_checking = True
+        self._has_gradients = self._got_gradient = False
         try:
             yield
-            for backward in self._reached:
-                self._attempt(partial(self._judge_backward, backward))
-            if self._awaited and not self._reached:
+            self._judge_reached()
+            if expects_backward and self._has_gradients and not self._got_gradient:
                 self._gap = self._gap or "no gradient came through a compiled graph"
         except Exception as error:
             self._gap = self._gap or f"the pass raises {short_reason(str(error))}"
@@ -89,7 +105,7 @@ class GraphChecks(ExitStack):
             self._is_checking = False
             for backward in self._awaited:
                 backward.hooks.remove()
-            self._awaited, self._reached, self._incomplete = [], [], []
+            self._awaited, self._reached, self._incomplete = WeakSet(), [], []
 
     def _copy(self, module: Any, record: Any) -> Graph | None:
         try:
@@ -112,7 +128,8 @@ class GraphChecks(ExitStack):
         return run
 
     def _run_checked(self, graph: Graph, compiled: Callable[..., Any], args: tuple[Any, ...], number: int) -> Any:
-        call = self._attempt(partial(GraphCall, graph, args, Modes.now(graph), self._arithmetic))
+        self._judge_reached()  # The copies of a loop's earlier steps would otherwise pile up.
+        call = self._attempt(partial(GraphCall, graph, args, Modes.now(graph), self._arithmetic(graph.device)))
         if call is None:
             return compiled(*args)
         if user := UserCall.of(graph, args):
@@ -121,7 +138,8 @@ class GraphChecks(ExitStack):
         returned = compiled(*args)
         self._attempt(partial(self._judge_forward, call, number, args, returned))
         if call.has_gradients:
-            self._awaited.append(backward)
+            self._has_gradients = True
+            self._awaited.add(backward)
             try:
                 reached = partial(self._reached.append, backward)
                 backward.hooks.attach(call, args, returned, partial(self._keep_gradients, call), reached)
@@ -147,6 +165,13 @@ class GraphChecks(ExitStack):
         call.returned(args, returned)
         self._settle(call, number, judge_forward(call))
 
+    def _judge_reached(self) -> None:
+        while self._reached:
+            backward = self._reached.pop(0)
+            self._got_gradient = True
+            self._attempt(partial(self._judge_backward, backward))
+            backward.hooks.remove()
+
     def _judge_backward(self, backward: _AwaitedBackward) -> None:
         if backward.call not in self._incomplete:
             backward.hooks.collect(backward.call)
@@ -155,18 +180,18 @@ class GraphChecks(ExitStack):
     def _settle(self, call: GraphCall, number: int, verdict: Verdict, user: UserCall | None = None) -> None:
         if verdict.wrong and not self.wrong:
             self.wrong = describe(call, verdict, number, of_trace=user is not None)
-            report_miscompile(self._ctx, call, verdict, user)
+            self._on_wrong(call, verdict, user)
         elif verdict.why_not:
             self._gap = self._gap or f"{call.graph.place}: {verdict.why_not}"
         else:
-            self._verified += verdict.informative
+            self.verified += verdict.informative
 
     def _attempt(self, work: Callable[[], Result]) -> Result | None:
         """Does the work in a new thread, which has no autocast and no hooks. Returns None if it cannot be done."""
         threads = torch.get_num_threads()
 
         def in_new_thread() -> Result:
-            self._ctx.backend.select()
+            self._select_device()
             torch.set_num_threads(threads)
             with trusted(), uncompiled():
                 return work()
