@@ -67,7 +67,7 @@ def test_a_module_is_checked_with_the_weights_that_it_has_at_each_call():
     model = torch.nn.Linear(8, 8)
     run_check("forward", model=model, inputs=[{"shape": (4, 8)}])
     model.weight.data.fill_(torch.nan)
-    with pytest.raises(Exception, match="NaN|finite"):
+    with pytest.raises(Exception, match=r"NaN|finite"):
         run_check("forward", model=model, inputs=[{"shape": (4, 8)}])
 
 

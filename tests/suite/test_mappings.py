@@ -46,7 +46,7 @@ def test_an_object_that_another_process_cannot_import_is_refused(live):
 def test_a_mapping_that_holds_itself_is_refused():
     suite = {"checks": []}
     suite["checks"].append(suite)
-    with pytest.raises(SuiteError, match="deep|nested"):
+    with pytest.raises(SuiteError, match="nested"):
         runner.run(suite, junit=None)
 
 

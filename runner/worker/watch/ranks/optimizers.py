@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
+from runner.worker.pytorch.compat import version_of
 from runner.worker.pytorch.queues import readable
 from runner.worker.verify.explain import CallSites
 from runner.worker.watch.nonfinite.weights import local_tensors
@@ -52,6 +53,9 @@ class Steps:
     settled: bool = False
     worked: int = 0  # This many steps had a gradient.
     unused: int = 0  # At most this many parameters had none, in those of them that were looked at.
+    gradient: tuple[weakref.ref[Tensor], int] | None = None  # This is the last step's first gradient, and its version.
+    unwritten: int = 0  # For this many steps in a row, nothing but `zero_grad` has written that gradient.
+    all_zero: bool = False
 
 
 class Optimizers:
@@ -68,7 +72,8 @@ class Optimizers:
     def after_step(self, optimizer: Optimizer) -> None:
         if not (steps := self._steps.get(optimizer)) or steps.settled:
             return
-        if steps.found or _first_with_gradient(optimizer) is not None:  # A closure makes them within the step.
+        found = steps.found or _first_with_gradient(optimizer) is not None  # A closure makes them within the step.
+        if found and not _has_only_cleared_gradients(optimizer, steps):
             self.any_found = steps.ever_found = True
             steps.idle, steps.lost = 0, None
             self._withdraw(steps)
@@ -153,6 +158,27 @@ class Optimizers:
         steps.settled = True
         self._suspects = [other for other in self._suspects if other is not steps]
         self._watch.judge.call(lambda: faults.confirm(report, None, steps.number))
+
+
+def _has_only_cleared_gradients(optimizer: Optimizer, steps: Steps) -> bool:
+    """Returns whether the gradients are just the zeros that `zero_grad(set_to_none=False)` has left.
+
+    To read them waits for the device, so that is done only if no backward pass has written the first of them.
+    """
+    if (at := _first_with_gradient(optimizer)) is None:
+        return False
+    parameters = parameters_of(optimizer)
+    gradient = parameters[at].grad
+    assert gradient is not None
+    last, steps.gradient = steps.gradient, (weakref.ref(gradient), version_of(gradient))
+    if not last or last[0]() is not gradient or version_of(gradient) > last[1] + 1:
+        steps.unwritten = 0
+        return False
+    steps.unwritten += 1
+    if steps.unwritten.bit_count() == 1:
+        parts = (part for one in parameters if one.is_leaf and one.grad is not None for part in local_tensors(one.grad))
+        steps.all_zero = all(sketches.is_plain(part) and readable(part.device) and not part.any() for part in parts)
+    return steps.all_zero
 
 
 def _unheld() -> list[Tensor]:

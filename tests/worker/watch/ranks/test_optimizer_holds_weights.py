@@ -13,13 +13,13 @@ JOB = """
     def backward(model):
         model(torch.randn(4, 8)).square().mean().backward()
 
-    def loop(model, *optimizers, steps=3, between=lambda: None):
+    def loop(model, *optimizers, steps=3, between=lambda: None, set_to_none=True):
         for _ in range(steps):
             backward(model)
             between()
             for optimizer in optimizers:
                 optimizer.step()
-                optimizer.zero_grad()
+                optimizer.zero_grad(set_to_none)
 
     def copied(model):
         loop(copy.deepcopy(model), optim.SGD(model.parameters()), steps=1)
@@ -28,6 +28,18 @@ JOB = """
         loop(model, optimizer := optim.AdamW(model.parameters()))
         model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
         loop(model, optimizer, steps=9)
+
+    def replaced_with_zeros_left(model):
+        loop(model, optimizer := optim.AdamW(model.parameters()), set_to_none=False)
+        model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+        loop(model, optimizer, steps=9, set_to_none=False)
+
+    def zero_loss(model):
+        optimizer, teacher = optim.SGD(model.parameters()), copy.deepcopy(model)
+        for _ in range(9):
+            (0 * (model(x := torch.randn(4, 8)) + teacher(x)).sum()).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
 
     def cleared(model):
         loop(model, optim.SGD(model.parameters()), between=model.zero_grad)
@@ -80,7 +92,7 @@ JOB = """
         way(nn.Sequential(nn.Linear(8, 6), nn.Linear(6, 2)))
 
     ways = copied, replaced_later, cleared, one_of_two, unused_head, closure, skipped_batches, by_hand, master_weights
-    for arguments in enumerate([*ways, unused_layer, new_head]):
+    for arguments in enumerate([*ways, unused_layer, new_head, replaced_with_zeros_left, zero_loss]):
         (process := multiprocessing.get_context("fork").Process(target=run, args=arguments)).start()
         process.join()
         assert not process.exitcode
@@ -105,3 +117,5 @@ def test_a_job_fails_if_its_optimizer_never_gets_the_gradients_and_only_then(pro
     assert "has a gradient, and no optimizer holds it" in replaced
     assert "`0.weight` had a gradient after the backward pass" in cleared
     assert "`1." in one_of_two
+    assert "no optimizer holds it" in done.cases["workload[cpu,rank11]"]["message"]
+    assert done.outcomes["workload[cpu,rank12]"] == "passed"
