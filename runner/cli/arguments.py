@@ -141,6 +141,14 @@ def _watching(parser: argparse.ArgumentParser) -> None:
         default="5%",
         help="of the job's time, for that sample (default: 5%%)",
     )
+    add(
+        "--reference",
+        metavar="NAME=MODULE:FUNCTION",
+        type=_assignment,
+        action="append",
+        default=[],
+        help="check a custom op or a function against this plain torch function; repeatable",
+    )
     add("--fail-fast", action="store_true", help="stop the job at the first fault")
     add("--strict", action="store_true", help="also fail if a part of the job could not be verified")
     add("--save-workload", metavar="PATH", help="keep the job's distinct calls, for the kernels check to replay")

@@ -1,5 +1,6 @@
 import os
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from runner.cli.mistakes import for_watch
@@ -23,6 +24,7 @@ def main(arguments: Namespace) -> ExitCode:
                 setattr(arguments, name, str(Path(path).with_stem(f"{Path(path).stem}-rank{launch.rank}")))
     workload = Output(arguments.save_workload, kinds.WORKLOAD) if arguments.save_workload else None
     settings = Settings(arguments.ops == "all", arguments.overhead, arguments.fail_fast, keep_calls=bool(workload))
+    settings = replace(settings, references=dict(arguments.reference))
     flags = [word for word in arguments.words[1 : -len(command)] if word != "--"]
     watching = Watching(settings, destinations_from(arguments), workload, arguments.strict)
     return watching.run(command, lambda: for_watch(flags, command))

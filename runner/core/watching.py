@@ -26,6 +26,7 @@ class Settings:
     overhead: float = OVERHEAD
     fail_fast: bool = False
     keep_calls: bool = False
+    references: dict[str, str] = field(default_factory=dict)  # by custom op or function, its reference
     fast_float32: dict[str, list[str]] = field(default_factory=dict)  # by device type, a vendor's switches for it
 
 
