@@ -1,6 +1,7 @@
 """Suite files and what they include, each read once: parsed, variables expanded, top level validated."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from runner.core.secrets.redaction import Redactor
 from runner.suite.models import ModelSpec, builtin_models, read_model
 from runner.suite.secrets import learn_fields, learn_value
 from runner.suite.variables import Variables
+
+KERNEL_NAME = re.compile(r"\w+::\w+|[\w.]+:[\w.]+")
 
 
 @dataclass(eq=False)
@@ -109,6 +112,15 @@ class Files:
         if "tolerance" in top.get("defaults", {}):
             top["defaults"]["tolerance"] = _by_dtype(reader, fields["defaults"], top["defaults"]["tolerance"])
         specs = builtin_models() | {name: read_model(reader, node) for name, node in models.items()}
+        for name in top.get("references", ()):
+            if not KERNEL_NAME.fullmatch(name):
+                what = "is neither a custom op, as in `mine::rms`, nor a function, as in `kernels:softmax`"
+                reader.fail(fields["references"], f"{quote(name)} {what}")
+        if "references" in top:  # A check that has an option of this name takes it from there.
+            top.setdefault("defaults", {})["references"] = top["references"]
+        for spec in specs.values():
+            if "path" in spec and top.get("references"):
+                spec["references"] = top["references"]
         suite = SuiteFile(path, reader, root, top, specs, plugins, checks.items)
         suite.includes = [(node, other) for node in includes if (other := self.open(node.value, node))]
         return suite

@@ -66,6 +66,15 @@ def read_model(reader: Reader, node: Node) -> ModelSpec:
     return spec
 
 
+def with_reference(
+    reader: Reader, node: Node, models: list[tuple[str, ModelSpec]], name: str | None, known: dict[str, ModelSpec]
+) -> list[tuple[str, ModelSpec]]:
+    """Returns each labelled model with the description of its reference, which is None if the suite has no such one."""
+    if name in dict(models):
+        reader.fail(node, f"model {quote(name)} cannot be its own `reference`; without one it is run in float64 itself")
+    return [(label, spec | {"reference": known[name] | {"name": name}}) for label, spec in models] if name else []
+
+
 def _hub_name_or_folder(reader: Reader, node: Node) -> Any:
     try:
         return reader.path(node.value)

@@ -517,6 +517,12 @@
   cause: "{device} computes it wrongly and another device of this machine does not, so that device is at fault"
   fix: "drain {device}: take it out of service, and have it tested or replaced"
 
+- id: blame-library
+  trouble: model
+  message: 'blame kernel: [^\n]*; it belongs to (?P<library>\w+), not to torch, and differs from (?P<reference>.+)'
+  cause: "a kernel of {library} does not compute what {reference} does; torch is not at fault"
+  fix: mend that kernel, or report it to the authors of {library}; if the kernel is right, mend its reference
+
 - id: blame-variable
   message: 'blame setting: the call is right without (?P<setting>.+)'
   cause: "{setting} makes this op wrong"

@@ -32,7 +32,13 @@ class WorkerReuse:
         """Imports the case's check, or raises Declined if the case needs a new worker."""
         plugin = None if origin[0].startswith(BUILT_IN) else origin
         own_model = model if model and "path" in model else {}
-        self._code = {"plugin": plugin, "model": (own_model, seed) if own_model else None}
+        paired = (model or {}).get("reference", {})
+        own_model = own_model or (paired if "path" in paired else {})
+        self._code = {"plugin": plugin, "model": (model, seed) if own_model else None}
+        if paired and own_model and "model" not in self._reserved:
+            if self._sources:  # An earlier model may have patched the classes of this one's reference.
+                raise Declined
+            self._reserved["model"] = self._code["model"]
         if any(self._code[part] != owner for part, owner in self._reserved.items()):
             raise Declined
         if plugin or own_model:

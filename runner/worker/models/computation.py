@@ -5,7 +5,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from types import FunctionType
 from typing import Any, ClassVar
 
@@ -18,6 +18,8 @@ from runner.worker.models import dynamo
 from runner.worker.models.deep_copy import deep_copy
 from runner.worker.models.inputs import Arguments, built
 from runner.worker.models.outputs import select_outputs
+from runner.worker.pytorch.compat import tree_map_only
+from runner.worker.pytorch.modes import ContextFactory
 
 # An empty attribute of one of these types is made anew, which is faster than a deep copy.
 EMPTIED = (dict, OrderedDict, set)
@@ -40,6 +42,12 @@ class Computation:
     output: str | None = None  # which of the outputs to compare, as in the suite key `output`
     seed: int = 0
     builtin: bool = False  # it is one of the small models that come with this package
+    _: KW_ONLY
+    reference: "Computation | None" = None  # this is run in float64 in its place
+    weight_names: dict[str, str] = field(default_factory=dict)  # the names that its weights have in that reference
+    # Of a reference: the names for its float outputs and for its others, and the context in which its code runs.
+    output_names: tuple[tuple[str, ...], tuple[str, ...]] | None = None
+    surroundings: ContextFactory = nullcontext
 
     check_finite_differences: ClassVar[bool] = True  # whether its float64 gradients are checked too
 
@@ -55,7 +63,7 @@ class Computation:
     @staticmethod
     def of_call(name: str, function: Callable[..., Any], inputs: Arguments) -> "Computation":
         """Returns the call of any function on these inputs, which are on the CPU."""
-        return Computation(name, function if isinstance(function, nn.Module) else _Function(function), inputs)
+        return Computation(name, function if isinstance(function, nn.Module) else FunctionModule(function), inputs)
 
     @trusted()
     def inputs(self, draw: int = 0) -> Arguments:
@@ -81,6 +89,17 @@ class Computation:
         if not any(tensor.numel() for tensor in found.values()):
             raise ValueError(f"model {self.name!r} returns no tensor, so there is nothing to compare")
         return found
+
+    def renamed(self, outputs: dict[str, Tensor], names: tuple[str, ...]) -> dict[str, Tensor]:
+        """Gives a reference's outputs the names that they have in the model under test: by name, or else by order."""
+        if outputs.keys() == set(names):
+            return {name: outputs[name] for name in names}
+        if len(outputs) != len(names):
+            raise CannotCheck(
+                f"the reference {self.name!r} returns [{', '.join(outputs)}], and the model [{', '.join(names)}]; "
+                "select what they have in common with each one's `output`"
+            )
+        return dict(zip(names, outputs.values(), strict=True))
 
     @trusted()
     def converted(self, convert: Convert, attributes: Convert | None = None) -> nn.Module:
@@ -108,7 +127,7 @@ class Computation:
         return module
 
 
-class _Function(nn.Module):
+class FunctionModule(nn.Module):
     """Wraps a plain function as a module without parameters."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -117,7 +136,12 @@ class _Function(nn.Module):
         self._call = lambda *args, **kwargs: function(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
+        return tree_map_only(_is_array, torch.tensor, self._call(*args, **kwargs))
+
+
+def _is_array(value: Any) -> bool:
+    """Another engine answers with the arrays of NumPy."""
+    return type(value).__module__ == "numpy" and hasattr(value, "ndim")
 
 
 def _is_packed(value: Any) -> bool:

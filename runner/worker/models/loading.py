@@ -1,11 +1,13 @@
 """Builds the model that a suite describes, and keeps it until another is asked for."""
 
 import gc
+import inspect
 import json
 import pkgutil
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -19,12 +21,14 @@ from runner.core.contract import CannotCheck
 from runner.core.process.collector import uncollected
 from runner.core.trusted import trusted
 from runner.worker.models.builtin import build_builtin
+from runner.worker.models.computation import FunctionModule
 from runner.worker.models.footprint import COPIES, Demand, Weights, growing, sized_on_meta
 from runner.worker.models.graphs import load_graph, movable
 from runner.worker.models.inputs import Arguments, built, read_tensors
 from runner.worker.models.lending import Lender, is_large
 from runner.worker.models.model import CASTS, Model
 from runner.worker.models.on_host import on_host
+from runner.worker.models.patches import Patches
 from runner.worker.models.pretrained_inputs import Feed
 from runner.worker.models.quantised import activation_quantisation, has_packed_weights
 from runner.worker.user_modules import make_importable
@@ -39,6 +43,9 @@ ANY_USE = Demand()
 CHECKS_WITH_INPUTS = COPIES.keys() - {"place"}
 Admit = Callable[[Weights], None]
 _kept: dict[str, Model] = {}
+# For each model that has a reference: what loading the reference has patched, and what loading the model has. This
+# outlives the models, as a module patches only when it is first imported.
+_patches: dict[str, tuple[Patches, Patches]] = defaultdict(lambda: (Patches(), Patches()))
 
 
 def load_model(
@@ -56,7 +63,10 @@ def load_model(
             gc.collect()  # a real model is full of cycles, and two must not be held at once
         if "builtin" not in spec:
             progress(f"loading model {spec['name']}")
-        model = _seeded(spec, seed, partial(demand.admit, spec, loaded=False))
+        if "reference" in spec:
+            model = _with_reference(spec, seed, demand)
+        else:
+            model = _seeded(spec, seed, partial(demand.admit, spec, loaded=False))
         if not _is_instance(spec):
             lender = Lender(model.held, lambda: _seeded(spec, seed, partial(ANY_USE.admit, spec, loaded=False)).held)
             model = replace(model, lender=lender)
@@ -71,6 +81,33 @@ def _seeded(spec: dict[str, Any], seed: int, admit: Admit) -> Model:
     with trusted(), torch.random.fork_rng(devices=[]):  # a case draws the same numbers if the model was kept
         torch.default_generator.manual_seed(seed)
         return _load(spec, seed, admit)
+
+
+def _with_reference(spec: dict[str, Any], seed: int, demand: Demand) -> Model:
+    """Loads a model and its reference, so that neither runs with the classes and functions that the other patches.
+
+    The reference comes first, so that the libraries which it uses are seen before the model can patch them. Afterwards
+    the model's patches are in place, except within the reference's `surroundings`.
+    """
+    other = spec["reference"]
+    theirs, own = _patches[spec.get("import", "") + " " + other.get("import", "")]
+
+    @contextmanager
+    def surroundings() -> Iterator[None]:
+        with own.switched(applied=False), theirs.switched(applied=True):
+            yield
+
+    with surroundings():
+        if "import" in other:
+            make_importable(other["path"], other["import"])
+            pkgutil.resolve_name(other["import"])
+        with theirs.recording():
+            reference = _seeded(other, seed, partial(demand.admit, other, loaded=False))
+    with own.recording():
+        model = _seeded(spec, seed, partial(demand.admit, spec, loaded=False))
+    source = reference if model.given is None and not model.feed else model
+    reference = replace(reference, given=source.given, feed=source.feed, surroundings=surroundings)
+    return replace(model, given=source.given, feed=source.feed, reference=reference)
 
 
 def _is_instance(spec: dict[str, Any]) -> bool:
@@ -119,7 +156,9 @@ def _of_the_user(spec: dict[str, Any], seed: int, admit: Admit) -> tuple[nn.Modu
             raise CannotCheck(f"model {spec['name']!r} cannot be loaded: {why}") from None
 
     def build() -> nn.Module:
-        return _imported(spec["import"], Arguments.of(built(spec["args"], seed)))
+        return _imported(
+            spec["import"], Arguments.of(built(spec["args"], seed)), "inputs" in spec or "reference" in spec
+        )
 
     pkgutil.resolve_name(spec["import"])  # what a module does as it is imported cannot be done a second time
     with growing(spec["name"], build, admit):
@@ -133,12 +172,28 @@ def _is_refusal(error: Exception) -> bool:
     return not isinstance(error, CannotCheck)
 
 
-def _imported(reference: str, arguments: Arguments) -> nn.Module:
+def _imported(reference: str, arguments: Arguments, has_inputs: bool) -> nn.Module:
     found = pkgutil.resolve_name(reference)
-    module = found if isinstance(found, nn.Module) and not any(arguments) else arguments.call(found)
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"{reference} gave a {type(module).__name__}; `import` must lead to a torch.nn.Module")
-    return module
+    is_the_model = not any(arguments) and (isinstance(found, nn.Module) or (has_inputs and _needs_arguments(found)))
+    module = found if is_the_model else arguments.call(found)
+    if isinstance(module, nn.Module):
+        return module
+    if not callable(module) or isinstance(module, type):
+        raise TypeError(
+            f"{reference} gave a {type(module).__name__}; `import` must lead to a torch.nn.Module or a function"
+        )
+    return FunctionModule(module)
+
+
+def _needs_arguments(found: Any) -> bool:
+    """Returns whether this is a function that cannot be called without arguments, and so builds no model."""
+    if isinstance(found, type) or not callable(found):
+        return False
+    try:
+        inspect.signature(found).bind()
+    except (TypeError, ValueError):  # A function in C has no signature.
+        return True
+    return False
 
 
 @cache

@@ -9,7 +9,7 @@ import random
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -78,6 +78,7 @@ class Call:
     reason: Reason | None = None
     screened: Account | None = None  # This account pays for its screen.
     check: CallCheck | None = None  # This is set once a check that the job waited for has been judged.
+    site: CallSite | None = None  # This is given for a user's kernel, whose backward pass has no op to tell by.
     waited: float = 0.0  # The job's thread waited this long for work that the job itself had queued.
     judged: float = 0.0  # The judge took this much CPU time while the job's thread waited.
     queued: float = 0.0  # The work that we queued takes the device this long.
@@ -118,14 +119,14 @@ class Checker:
         call.waited += wait_for(call.device)
 
         def start() -> tuple[CallCheck, Fingerprint, dict[str, Any] | None]:
-            keep = self._settings.keep_calls and call.reason is not Reason.TURN
+            keep = self._settings.keep_calls and call.reason is not Reason.TURN and not call.traits.custom
             record = _record_of(device_call) if keep else None
             inputs = Fingerprint(device_call.unwritten_tensors())
             return device_call.check(sample), inputs, record
 
         def finish(returned: Any, suspect: Place | None = None) -> CallCheck:
             call.waited += wait_for(call.device)
-            site, threads = self._sites.here(), torch.get_num_threads()
+            site, threads = call.site or self._sites.here(), torch.get_num_threads()
 
             def judge() -> None:
                 check.judge(returned, suspect)
@@ -140,6 +141,9 @@ class Checker:
 
         check, inputs, record = self.in_judge(call, start)
         return finish
+
+    def site_here(self, backward: bool) -> CallSite:
+        return replace(self._sites.here().detached(), backward=backward)
 
     def has_room(self, device: torch.device, more_bytes: int = 0) -> bool:
         """Returns whether more copies may wait for the judge."""
@@ -184,7 +188,7 @@ class Checker:
         def finish(returned: Any) -> None:
             if evidence.collect(returned):
                 account = Account.TURNS if call.reason is Reason.TURN else Account.SHAPES
-                judge = partial(self.judge_evidence, call.known, evidence, self._sites.here(), exposure)
+                judge = partial(self.judge_evidence, call.known, evidence, call.site or self._sites.here(), exposure)
                 self._judge.defer(call.device, partial(self.charged, account, judge), evidence.bytes)
 
         return finish

@@ -23,23 +23,33 @@ from runner.worker.verify.float64 import Pass, PassOptions
 from runner.worker.verify.model import (
     CheckOptions,
     PassObserver,
+    explain_difference,
     report_error,
     require_supported,
     run_pass,
     skip_if_digits_are_lost,
     verify_compiled_parts,
+    with_weights_of_reference,
 )
 from runner.worker.verify.whole_pass import Limits, judge_pass
 
 
 @check("generate")
 def generate(
-    ctx: Context, *, model: Model, dtype: str, new_tokens: int | None, padding: bool, ops: str | None
+    ctx: Context,
+    *,
+    model: Model,
+    dtype: str,
+    new_tokens: int | None,
+    padding: bool,
+    ops: str | None,
+    reference: str | None = None,
 ) -> Values:
     """Decodes greedily on the target, and compares each step with float64 on the CPU, given the same tokens."""
     options = DecodingOptions(PRECISIONS[dtype])
     require_supported(ctx.backend, model, options)
-    decoding = decoding_of(model, new_tokens)
+    paired = with_weights_of_reference(ctx, model, options)
+    decoding = decoding_of(replace(paired, reference=None), new_tokens)
     if unused := _unused_inputs(model, decoding):
         ctx.warn(f"`generate` does not use the input {', '.join(unused)}, so what reads it is not checked")
     modes: tuple[DecodingMode, ...] = (DecodingMode.ALONE, DecodingMode.UNCACHED)
@@ -48,7 +58,11 @@ def generate(
 
     observer = CheckOptions(ops).observer(ctx, options)
     generation = _decode_on_target(ctx, model, decoding, modes, options, observer)
-    comparison = _judge(ctx, generation, observer)
+    if isinstance(other := paired.reference, Model):
+        held = decoding_of(other, decoding.steps).held
+        decoded = replace(generation.reference, name=other.name, held=held, surroundings=other.surroundings)
+        generation = replace(generation, reference=decoded)
+    comparison = _judge(ctx, generation, observer, paired)
 
     inconclusive = [measure for measure in comparison.measures if measure.inconclusive]
     if inconclusive and (gap := observer.why_inconclusive()):
@@ -103,7 +117,7 @@ def _decode_on_target(
     tokens = CHOSEN_TOKENS[model] = (plain.discrete or {})[TOKENS]
     ctx.report(tokens_per_second=tokens_per_second, **_token_values(model, decoding, tokens))
     if faults := observer.report_ops(ctx, model):
-        raise Failure(faults)
+        raise Failure(faults, trouble=observer.trouble)
 
     progress.stage("decoding each prompt alone, and without the cache")
     forced = decoding.forced_to(tokens)
@@ -111,7 +125,7 @@ def _decode_on_target(
     for mode in modes[1:]:
         logits |= run_pass(backend, replace(forced, mode=mode), options, around_pass=lambda: observer).outputs
     if faults := observer.report_ops(ctx, model):
-        raise Failure(faults)
+        raise Failure(faults, trouble=observer.trouble)
     actual = replace(plain, outputs=logits, discrete=None, buffers=None, repeats=observer.same_bits)
     return Generation(backend, options, forced, forced.as_reference(*modes), modes, actual)
 
@@ -151,7 +165,7 @@ def _limits(ctx: Context, generation: Generation, observer: PassObserver) -> Lim
     )
 
 
-def _judge(ctx: Context, generation: Generation, observer: PassObserver) -> Comparison:
+def _judge(ctx: Context, generation: Generation, observer: PassObserver, model: Model) -> Comparison:
     """Compares the logits with the reference. On a mismatch, says whether the model's code or the device is wrong."""
 
     def failure(mismatches: list[Measure], why: str) -> Failure:
@@ -169,12 +183,17 @@ def _judge(ctx: Context, generation: Generation, observer: PassObserver) -> Comp
     tolerance = ctx.tolerance(options.precision.name)
     limits = _limits(ctx, generation, observer)
     ctx.report(**generation.statistics(), first_divergence=None)
-    if options.precision.limit > FLOAT64_LIMIT or tolerance is not None:  # Such limits could hide a bug in the code.
+    # Wide limits could hide a bug in the code. Against another model, this one's code need not run in float64.
+    if not model.reference and (options.precision.limit > FLOAT64_LIMIT or tolerance is not None):
         require_right_in_float64([])
     comparison = judge_pass(generation.reference, options, actual, limits)
+    if model.reference and comparison.mismatches:
+        comparison = generation.rejudged_with_decisions(comparison, limits, generation.reference)
+        if wrong := comparison.mismatches:
+            raise failure(wrong, explain_difference(ctx, model, wrong[0], options.precision.name))
     if failing := generation.failing_modes(comparison):
         require_right_in_float64(failing)
-        comparison = generation.rejudged_with_decisions(comparison, limits)
+        comparison = generation.rejudged_with_decisions(comparison, limits, generation.forced)
     if failing := generation.failing_modes(comparison):
         raise failure(comparison.mismatches, likely_cause(failing))
     if wrong_token := generation.wrong_token():

@@ -48,8 +48,8 @@ class Generation:
         names = {mismatch.name for mismatch in comparison.mismatches}
         return [mode for mode in self.modes if not names.isdisjoint(self.logits(mode))]
 
-    def rejudged_with_decisions(self, comparison: Comparison, limits: Limits) -> Comparison:
-        """Judges each failing mode again, against the same decoding in float64 with the target's discrete decisions.
+    def rejudged_with_decisions(self, comparison: Comparison, limits: Limits, by: Decoding) -> Comparison:
+        """Judges each failing mode again, against that mode of `by` in float64 with the target's discrete decisions.
 
         A near tie between two experts may rightly fall either way. The caller must first have seen, by
         `mismatches_in_float64`, that this decoding agrees with the reference.
@@ -62,7 +62,9 @@ class Generation:
             decoding = replace(self.forced, mode=mode)
             actual = replace(self.actual, outputs=self.logits(mode))
             actual = record_decisions(self.backend, decoding, self.options, actual)
-            again = judge_pass(decoding, self.options, actual, limits)
+            again = judge_pass(replace(by, mode=mode, reference_for=()), self.options, actual, limits)
+            if by is self.reference and not again.ok:  # Another model need not take the same decisions.
+                return comparison
             measures |= {each.name: each for each in again.measures}
             if not again.ok:
                 break

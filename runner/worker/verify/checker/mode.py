@@ -5,9 +5,12 @@ tensor, and returns each op's results untouched.
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -15,11 +18,14 @@ from torch import Tensor
 from runner.accelerators.arithmetic import IEEE, Arithmetic
 from runner.core.trusted import is_trusted
 from runner.worker.pytorch import compat
-from runner.worker.pytorch.arguments import tensors_among, tensors_of_call
+from runner.worker.pytorch.arguments import Args, tensors_among, tensors_of_call
 from runner.worker.pytorch.compat import OpOverload
+from runner.worker.verify.checker.kernel_gradients import BackwardPlan
+from runner.worker.verify.checker.kernels import active_checker
 from runner.worker.verify.checker.tally import OpTally
-from runner.worker.verify.explain import CallSites
-from runner.worker.verify.op import CallCheck, Excuses, Role, traits_of
+from runner.worker.verify.explain import CallSite, CallSites
+from runner.worker.verify.op import CallCheck, Excuses, FunctionOp, OpTraits, Role, traits_of, traits_on
+from runner.worker.verify.references import inside_a_kernel, kernel_of
 
 # Calls of one signature are checked until one proves something, which a call on zeros does not. This is the most tries.
 MAX_TRIES = 3
@@ -48,6 +54,8 @@ class OpChecker(OpTally, compat.DispatchMode):
         self._excuses = excuses
         self._tries: Counter[Hashable] = Counter()
         self._call_sites = CallSites()
+        # Each of these plans holds a copy of a call's inputs, until its backward pass has run or its graph is freed.
+        self._waiting: dict[Hashable, WeakSet[BackwardPlan]] = defaultdict(WeakSet)
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Sequence[type[Tensor]], args: Any = (), kwargs: dict[str, Any] | None = None
@@ -67,19 +75,63 @@ class OpChecker(OpTally, compat.DispatchMode):
                 return compat.run_composite(op, args, kwargs)
         if traits.role in (Role.NOTHING, Role.COMPOSITE) or not (device := self._device_under_test(args, kwargs)):
             return op(*args, **kwargs)
+        traits = traits_on(op, device)
         if traits.role is not Role.COMPUTES:
-            self.why_not.setdefault(traits.packet, traits.role.why_not)
+            if not inside_a_kernel():  # Otherwise the check of that kernel covers it.
+                self.why_not.setdefault(traits.packet, traits.role.why_not)
             return op(*args, **kwargs)
-
+        if kernel := kernel_of(op):
+            kernel.called = True
         self._call_sites.note_forward()
         signature = call_signature(op, args, kwargs)
-        if self.has_enough_faults(traits.packet) or (not self._every_call and self._tries[signature] >= MAX_TRIES):
-            return op(*args, **kwargs)
+        return self._checked(signature, traits, args, kwargs, device, lambda: op(*args, **kwargs))
+
+    def check_call(self, op: FunctionOp, args: Args, run: Callable[[], Any], dispatched: bool) -> Any:
+        """Checks a call of a user's kernel. See `using_references`."""
+        with compat.without_function_modes():
+            device, signature = self._device_under_test(args, {}), call_signature(op, args, {})
+        return run() if dispatched or not device else self._checked(signature, op.traits, args, {}, device, run)
+
+    def plan_backward(self, op: FunctionOp, args: Args) -> BackwardPlan:
+        """Asks for the gradients of a call of a user's kernel, unless enough calls like it are checked or waiting."""
+        with compat.without_function_modes():
+            device, signature = self._device_under_test(args, {}), call_signature(op, args, {})
+        waiting = self._waiting[signature]
+        if not device or not self._is_due(signature, op.traits) or (len(waiting) >= MAX_TRIES and not self._every_call):
+            return BackwardPlan()
+        site = replace(self._call_sites.here(), backward=True)
+
+        def judge(args: Args, gradients: Any) -> None:
+            if active_checker() is self:
+                self._checked(signature, op.traits, args, {}, device, lambda: gradients, site)
+
+        plan = BackwardPlan(judge)
+        waiting.add(plan)
+        return plan
+
+    def _is_due(self, signature: Hashable, traits: OpTraits) -> bool:
+        return not self.has_enough_faults(traits.packet) and (self._every_call or self._tries[signature] < MAX_TRIES)
+
+    def _checked(
+        self,
+        signature: Hashable,
+        traits: OpTraits,
+        args: Args,
+        kwargs: dict[str, Any],
+        device: torch.device,
+        run: Callable[[], Any],
+        site: CallSite | None = None,
+    ) -> Any:
+        """Returns what `run` does, and checks that if the call is due."""
+        if not self._is_due(signature, traits):
+            return run()
         self._tries[signature] += 1
         check = CallCheck(traits, args, kwargs, device, self._arithmetic, excuses=self._excuses)
-        returned = op(*args, **kwargs)
+        returned = run()
         check.judge(returned)
-        self.add(check, self._call_sites.here)
+        # A kernel's call is above the dispatcher. Its repeats must not meet the modes, or autograd.
+        with compat.plain_torch() if traits.custom and check.wrong else nullcontext():
+            self.add(check, lambda: site or self._call_sites.here())
         if check.informative:
             self._tries[signature] = MAX_TRIES
         return returned
@@ -96,7 +148,7 @@ class OpChecker(OpTally, compat.DispatchMode):
         return next((device for device in devices if self._under_test(device)), None)
 
 
-def call_signature(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> tuple[object, ...]:
+def call_signature(op: OpOverload | FunctionOp, args: Any, kwargs: dict[str, Any]) -> tuple[object, ...]:
     """Returns what makes a call distinct from others: its op, dtypes, shapes, layouts and options.
 
     Most floats are left out, since one such as an optimizer's step size changes with every call.

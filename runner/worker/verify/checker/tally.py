@@ -9,6 +9,7 @@ from runner.core.contract import SAVED_CALL, Context
 from runner.core.process.known_failure import explaining
 from runner.core.reasons.blame import Blame
 from runner.core.reasons.excuses import Finding, WhyNot
+from runner.core.reasons.trouble import Trouble
 from runner.worker.verify.checker.known_faults import known_fault_in
 from runner.worker.verify.compare import Excused, Measure, within, worst
 from runner.worker.verify.explain import Attribution, CallSite, find_blame, save_call_for_case
@@ -31,12 +32,13 @@ class OpFault:
     verdict: Attribution | None = None
     findings: tuple[Finding | None, ...] = ()  # These describe the same results, for the table of known faults.
     saved_call: Path | None = None  # The engine can make a reproducer from this file.
+    custom: bool = False  # It is a user's kernel.
 
     @classmethod
     def of(cls, check: CallCheck, source: CallSite, save: bool = True) -> "OpFault":
         """Runs the op again to find whose fault it is. With `save`, a fault that repeats is saved for a reproducer."""
         op, call = check.traits.packet, check.traits.describe(check.args, check.kwargs)
-        fault = cls(op, call, check.wrong, source, findings=tuple(check.findings))
+        fault = cls(op, call, check.wrong, source, findings=tuple(check.findings), custom=check.traits.custom)
         with explaining("\n".join(["an op is wrong on its own inputs:", *fault.lines()]), op=op):
             verdict = find_blame(check)
             saved_call = None
@@ -71,6 +73,11 @@ class OpTally:
     def unchecked(self) -> dict[str, str]:
         """Returns `why_not` with its reasons in words."""
         return {op: str(why) for op, why in self.why_not.items()}
+
+    @property
+    def trouble(self) -> str:
+        """Clears the machine if only users' kernels are to blame. It is otherwise empty."""
+        return Trouble.MODEL if all(fault.custom and fault.blame is Blame.KERNEL for fault in self.faults) else ""
 
     def has_enough_faults(self, op: str) -> bool:
         """Returns whether another wrong call of this op would add nothing to the report."""

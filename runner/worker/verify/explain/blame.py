@@ -10,6 +10,7 @@ just under it in others, the machine is not at fault, and the call is excused.
 """
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -22,6 +23,7 @@ from runner.worker.pytorch.switches import CAREFUL, VARIABLES, switch, switched
 from runner.worker.verify.compare import Excuse, Measure, worst
 from runner.worker.verify.explain.saved_call import fresh_check, right_in_a_new_process, saved_call_of
 from runner.worker.verify.op import CallCheck
+from runner.worker.verify.references import kernel_of
 
 # A wrong call is repeated this many times on its own device, to see whether the fault is transient.
 REPEATS = 3
@@ -57,7 +59,10 @@ def find_blame(check: CallCheck) -> Attribution | None:
         check.excuse(Excuse(WhyNot(Cause.VARYING_ORDER)))
         return None
     verdicts = list(map(_is_right, repeats))
-    if right := verdicts.count(True):
+    if (right := verdicts.count(True)) and check.traits.custom:
+        why = "as with a race, memory that it does not write, or a result that it keeps"
+        return _blame_library(check, f"the same call on {device} was then right {right} of {REPEATS} times, {why}")
+    if right:
         return Attribution(Blame.TRANSIENT, f"the same call on {device} was then right {right} of {REPEATS} times")
     if None in verdicts:
         return None
@@ -73,7 +78,18 @@ def find_blame(check: CallCheck) -> Attribution | None:
     evidence = f"the call is wrong each time on {wrong_on}, with torch {torch.__version__}"
     if wrong_on == str(device) and device.type != "cpu":
         evidence += "; no other device could be tried"
-    return _blame_variable(check) or _blame_switch(check) or Attribution(Blame.KERNEL, evidence)
+    otherwise = Attribution(Blame.KERNEL, evidence)
+    if check.traits.custom:
+        otherwise = _blame_library(check, f"the call is wrong each time on {wrong_on}")
+    return _blame_variable(check) or _blame_switch(check) or otherwise
+
+
+def _blame_library(check: CallCheck, evidence: str) -> Attribution:
+    """Blames a user's kernel. Such a kernel is far more often the cause of a result that varies than the device is."""
+    kernel = kernel_of(check.traits.op)
+    library = re.split(r"[.:]", kernel.name if kernel else check.traits.packet)[0]
+    reference = kernel.reference_name if kernel else "its kernel for the CPU"
+    return Attribution(Blame.KERNEL, f"{evidence}; it belongs to {library}, not to torch, and differs from {reference}")
 
 
 def _varies(repeats: list[Measure | None]) -> bool:

@@ -20,7 +20,8 @@ from runner.worker.pytorch import compat
 from runner.worker.pytorch.arguments import tensors_of_call
 from runner.worker.pytorch.switches import CAREFUL, set_switch, switch, switches
 from runner.worker.pytorch.tensors import ALIGNMENT, is_sparse, laid_out
-from runner.worker.verify.op import CallCheck, Sampling
+from runner.worker.verify.explain.call_site import PACKAGE_FOLDERS
+from runner.worker.verify.op import CallCheck, OpTraits, Sampling
 from runner.worker.verify.recording import (
     Record,
     arguments_of,
@@ -29,6 +30,7 @@ from runner.worker.verify.recording import (
     traits_of_record,
     with_forward_results,
 )
+from runner.worker.verify.references import NoReference, defining_modules, kernel_of
 
 # A call whose tensors have more elements than this in all is saved without their values.
 MAX_SAVED_ELEMENTS = 2**24
@@ -115,7 +117,26 @@ def _saved_with(check: CallCheck, args: Sequence[Any], kwargs: dict[str, Any]) -
             values = [tensor.detach().cpu().clone() for tensor in tensors]
     record = record_of(check.traits, args, kwargs, check.device, exact=True)
     kind = check.device.type
-    return SavedCall(record, values, str(check.device), check.arithmetic, switches(kind), device_setup(kind))
+    setup = device_setup(kind) + (_imports_for(check.traits) if check.traits.custom else [])
+    return SavedCall(record, values, str(check.device), check.arithmetic, switches(kind), setup)
+
+
+def _imports_for(traits: OpTraits) -> list[str]:
+    """Returns the statements that make a kernel and its reference known. Raises NoReference if none would."""
+    kernel = kernel_of(traits.op)
+    names = [kernel.name, kernel.reference_name] if kernel else [traits.op.name()]
+    modules = sorted({module for name in names for module in defining_modules(name)})
+    if not modules or "__main__" in modules or any("<" in name for name in names):
+        raise NoReference("no script can import the kernel and its reference")
+    folders = set()
+    for module in modules:
+        file = Path(getattr(sys.modules.get(module), "__file__", None) or PACKAGE_FOLDERS[0])
+        if not any(part in file.parts for part in PACKAGE_FOLDERS):
+            folders.add(str(file.absolute().parents[module.count(".") + (file.stem == "__init__")]))
+    statements = [f"import sys; sys.path[:0] = {sorted(folders)!r}"] if folders else []
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        statements.append('import os; os.environ["TRITON_INTERPRET"] = "1"')
+    return statements + [f"import {module}" for module in modules]
 
 
 def device_setup(device_type: str) -> list[str]:

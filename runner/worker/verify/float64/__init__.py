@@ -3,8 +3,10 @@
 from runner.worker.verify.float64.decisions import INPUT_OF, NON_SMOOTH, Decisions
 from runner.worker.verify.float64.graph_decisions import recording_decisions
 from runner.worker.verify.float64.lazy import Deferred, Lazy
+from runner.worker.verify.float64.own_kernels import TARGET, KernelIsItsOwnReference
 from runner.worker.verify.float64.passes import (
     BUFFER,
+    INPUT,
     BufferSnapshot,
     DeviceUse,
     Float64Pass,

@@ -23,6 +23,7 @@ from runner.worker.pytorch.modes import Run, name_of, unchanged
 from runner.worker.verify.compare import MASK_SIZE, MAX_LIMIT, size_of
 from runner.worker.verify.float64.requested_dtypes import RequestedDtypes
 from runner.worker.verify.float64.signs import VECTORS, vectors_of, with_signs_of
+from runner.worker.verify.references import inside_a_kernel
 
 POOLS = [f"{kind}max_pool{n}d{more}" for kind in ("", "adaptive_") for n in (1, 2, 3) for more in ("", "_with_indices")]
 # These functions pick indices. Each has the position of its argument `dim`, and whether it picks the largest first.
@@ -165,7 +166,7 @@ class Decisions:
         name = name_of(function)
         if name in ("to", "to_copy") and any(_is_integer_dtype(value) for value in (*args[1:], kwargs.get("dtype"))):
             name = "long"
-        if name not in self._names:
+        if name not in self._names or inside_a_kernel():  # A kernel and its reference take other steps.
             return None
         if name in VECTORS:
             shapes = tuple(arg.shape for arg in args if isinstance(arg, Tensor))

@@ -37,7 +37,9 @@ class NotDifferentiable(Exception):
     """Finite differences say nothing of a call. The message gives the reason."""
 
 
-def gradient_error(claim: Claim, try_half_step: bool = False, frozen: list[Tensor] | None = None) -> float | None:
+def gradient_error(
+    claim: Claim, try_half_step: bool = False, frozen: list[Tensor] | None = None, step_size: float = STEP
+) -> float | None:
     """Returns the relative error of the gradient, or None if no result has a gradient.
 
     `try_half_step` also leaves out the elements that bend within the step. `frozen` has a mask for each input, which
@@ -71,7 +73,7 @@ def gradient_error(claim: Claim, try_half_step: bool = False, frozen: list[Tenso
         return torch.cat(list(compress(call(claim.slope_of or claim.function, values), has_gradient)))
 
     with torch.no_grad():
-        steps = _zeroed([_random_step(leaf, generator) for leaf in leaves], frozen)
+        steps = _zeroed([_random_step(leaf, generator, step_size) for leaf in leaves], frozen)
         middle = output_at(0) if claim.slope_of else output
         change, smooth = _central_difference(output_at, middle, try_half_step)
         weights = _weights_that_do_not_cancel(change * smooth, generator) * smooth
@@ -87,7 +89,7 @@ def gradient_error(claim: Claim, try_half_step: bool = False, frozen: list[Tenso
         if frozen or all(marked.all() for marked in not_finite):
             raise NotDifferentiable("it is NaN or infinite on these inputs")
         claim.left_out["where it is not finite"] = "finite differences cannot confirm a NaN or an infinity"
-        return gradient_error(claim, try_half_step, frozen=not_finite)
+        return gradient_error(claim, try_half_step, not_finite, step_size)
     measured = change * weights
     scale = max(float(predicted.norm()), float(measured.norm()))
     return abs(float(predicted.sum() - measured.sum())) / scale if scale else 0.0
@@ -108,9 +110,9 @@ def _central_difference(
     return change, smooth
 
 
-def _random_step(x: Tensor, generator: torch.Generator) -> Tensor:
+def _random_step(x: Tensor, generator: torch.Generator, size: float) -> Tensor:
     """Returns a step as it is really taken. It is zero at a huge mask, where adding it changes nothing."""
-    step = _random_like(x, generator) * (STEP * _typical_value(x))
+    step = _random_like(x, generator) * (size * _typical_value(x))
     return ((x + step) - x).nan_to_num(0, 0, 0)
 
 

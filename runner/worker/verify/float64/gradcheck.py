@@ -5,7 +5,7 @@ not. Checking each call on its own inputs names the function, and is not misled 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -19,9 +19,12 @@ from runner.worker.pytorch.compat import OpOverload
 from runner.worker.pytorch.modes import Run, name_of, tensors_in
 from runner.worker.verify.float64.documented_gradients import Claim, claim_of
 from runner.worker.verify.float64.finite_differences import MASK, NotDifferentiable, gradient_error
+from runner.worker.verify.references import is_custom
 
 # A gradient is wrong if its relative error is over this.
 LIMIT = 1e-4
+# A user's kernel may compute in float32 whatever it is given. It then needs this step, and gets this limit.
+FLOAT32_STEP, FLOAT32_LIMIT = 1e-3, 1e-2
 # An input with more elements than this is cut down first, since a comparison takes about ten float64 copies of it.
 LARGE = 2**18
 # If it cannot be cut down, it is still checked up to this many elements.
@@ -42,6 +45,7 @@ class GradientCheck:
 
     compared: int = 0  # how many calls were compared
     wrong: dict[str, float] = field(default_factory=dict)  # torch's functions with a wrong gradient, and its error
+    wrong_ops: dict[str, float] = field(default_factory=dict)  # the same for custom ops
     wrong_in_model: dict[str, float] = field(default_factory=dict)  # the same for the model's own autograd Functions
     unchecked: dict[str, str] = field(default_factory=dict)  # what could not be compared, and why
     _seen: set[tuple[str, str]] = field(default_factory=set)
@@ -63,7 +67,12 @@ class GradientCheck:
             if name not in WITHOUT_FORMULA:
                 changed = args[0] if name == "setitem" else result
                 with compat.without_function_modes():  # the arguments are float64 and on the host already
-                    self._check(name, function, (args, kwargs), changed, self.wrong)
+                    if is_custom(function):
+                        self._check(
+                            str(function).removesuffix(".default"), function, (args, kwargs), changed, self.wrong_ops
+                        )
+                    else:
+                        self._check(name, function, (args, kwargs), changed, self.wrong)
             return result
 
         return run
@@ -102,9 +111,8 @@ class GradientCheck:
             with torch.random.fork_rng(devices=[]), torch.autograd.graph.saved_tensors_hooks(_detached, _detached):
                 claim = claim_of(function, *given)
                 claim = replace(claim, given=_shortened(claim.function, claim.given))
-                error = gradient_error(claim)
-                if error is not None and error > LIMIT:
-                    error = gradient_error(claim, try_half_step=True)
+                is_users = mismatches is not self.wrong
+                error = _error_of_users_kernel(claim) if is_users else _error_of(claim)
                 if error is not None and error > LIMIT and name == "scaled_dot_product_attention":
                     report = partial(mismatches.setdefault, name, error)
                     error = _error_of_attention(claim, _masked_rows(*given), result, report)
@@ -118,6 +126,20 @@ class GradientCheck:
         self.compared += 1
         if error > LIMIT:
             mismatches[name] = max(error, mismatches.get(name, 0))
+
+
+def _error_of(claim: Claim) -> float | None:
+    error = gradient_error(claim)
+    return gradient_error(claim, try_half_step=True) if error is not None and error > LIMIT else error
+
+
+def _error_of_users_kernel(claim: Claim) -> float | None:
+    """The usual step is lost in the rounding of a kernel that computes in float32, so a longer one is tried too."""
+    with suppress(NotDifferentiable):
+        if (error := _error_of(claim)) is None or error <= LIMIT:
+            return error
+    coarse = gradient_error(claim, step_size=FLOAT32_STEP)
+    return 0.0 if coarse is not None and coarse <= FLOAT32_LIMIT else coarse
 
 
 def _error_of_attention(claim: Claim, masked: Tensor, result: Tensor, report: Callable[[], object]) -> float | None:

@@ -147,6 +147,8 @@ def forward_and_backward(
     """
     with around_forward():
         outputs, discrete = split_outputs(model.results(module, inputs))
+    if model.output_names:
+        outputs, discrete = map(model.renamed, (outputs, discrete), model.output_names)
     detached = {name: tensor.detach() for name, tensor in outputs.items()}
     if loss_scale and outputs:
         loss = weighted_loss(outputs, loss_weights(outputs, model.seed))

@@ -18,6 +18,7 @@ from runner.worker.verify.float64.decisions import DivergedInputs
 from runner.worker.verify.float64.gradcheck import GradientCheck
 from runner.worker.verify.float64.gradient_stream import GradientStream, Receiver
 from runner.worker.verify.float64.lazy import Deferred, Lazy
+from runner.worker.verify.float64.own_kernels import OwnKernels
 from runner.worker.verify.float64.passes import (
     BufferSnapshot,
     Float64Pass,
@@ -75,7 +76,7 @@ def float64_reference(model: Computation, options: PassOptions, actual: Pass | N
 
 def gradient_check(model: Computation) -> GradientCheck:
     """Returns what finite differences found. A reference with gradients must have been computed before."""
-    check = cache_of(model).gradient_check
+    check = cache_of(model.reference or model).gradient_check
     assert check is not None
     return check
 
@@ -116,7 +117,7 @@ def in_float64(
         if check:
             run_function = check.around(run_function)
 
-        with torch.set_grad_enabled(options.gradients), model.uncompiled(), ExitStack() as stack:
+        with torch.set_grad_enabled(options.gradients), model.surroundings(), model.uncompiled(), ExitStack() as stack:
             torch.default_generator.manual_seed(seed)
             given, requested = model.inputs(), RequestedDtypes()
             requested.note_values(given.tensors())
@@ -126,15 +127,18 @@ def in_float64(
                 stack.callback(leaf.register_post_accumulate_grad_hook(partial(gradients.take, name)).remove)
             buffers, random_state_before = BufferSnapshot(module), torch.get_rng_state()
 
-            stack.enter_context(float64_ops(model, module, rounding, check, run_op, requested))
+            own_kernels = OwnKernels()
+            stack.enter_context(own_kernels.refusing_triton())
+            stack.enter_context(float64_ops(model, module, rounding, check, run_op, requested, own_kernels))
             if check:
                 stack.enter_context(check.of_own_functions())
-            around_forward = partial(float64_functions, around(run_function), requested)
+            around_forward = partial(float64_functions, own_kernels.around(around(run_function)), requested)
             outputs, discrete = forward_and_backward(
                 model, module, inputs, backward_scale, around_forward, gradients.around_backward
             )
             gradients.take_the_rest(leaves)
 
+        own_kernels.require_no_foreign_write(list(outputs.values()))
         gradients_in_parts.update(gradients.sent_too_soon)
         return Float64Pass(
             {name: t.whole() if isinstance(t, Lazy) else upcast(t) for name, t in outputs.items()},

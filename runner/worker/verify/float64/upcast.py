@@ -35,6 +35,7 @@ from runner.worker.pytorch.modes import Ops, Run, name_of, unchanged
 from runner.worker.verify.float64.cache import cache_of
 from runner.worker.verify.float64.gradcheck import GradientCheck
 from runner.worker.verify.float64.lazy import Deferred, Lazy, LazyUpcast, Overwritten, deferred_gradient, run_lazily
+from runner.worker.verify.float64.own_kernels import OwnKernels
 from runner.worker.verify.float64.requested_dtypes import RequestedDtypes
 from runner.worker.verify.float64.rounding import Rounding
 from runner.worker.verify.references import is_quantised_op, is_scaled_product, run_in_float64
@@ -124,6 +125,7 @@ def float64_ops(
     check: GradientCheck | None,
     follow: Run,
     requested: RequestedDtypes,
+    own_kernels: OwnKernels,
 ) -> Iterator[None]:
     """Within this context every ATen op has a float64 result, and the gradients of lazy weights are deferred.
 
@@ -143,7 +145,10 @@ def float64_ops(
             )
         if is_scaled_product(op):  # A card may add fp8 products with few bits, even where the result is float32.
             requested.dtypes.add(torch.bfloat16)
-        return run_in_float64(op, args, kwargs, on_float32, rounding.coarseness if rounding else 0)
+        result = run_in_float64(op, args, kwargs, on_float32, rounding.coarseness if rounding else 0)
+        if not model.builtin:
+            own_kernels.after_op(op, result)
+        return result
 
     def run_exactly(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not lazy_shapes:
@@ -157,6 +162,8 @@ def float64_ops(
         if lazy_shapes and next(op_count) % TRIM_EVERY == 0:
             trim_heap(has_backward)
         with without_function_modes():
+            if not model.builtin:
+                own_kernels.before_op(op, args, kwargs)
             # TorchScript makes no calls in Python, so `float64_functions` cannot override the dtypes that it names.
             if scripted and not op.is_view:
                 requested.note_values(kwargs.values())

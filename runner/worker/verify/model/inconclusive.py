@@ -51,7 +51,7 @@ def skip_if_digits_are_lost(model: Model, options: PassOptions, actual: Pass, co
     far_off = [m for m in _important_and_inconclusive(comparison, actual) if max(m.l2, m.peak) > MAX_LIMIT]
     if comparison.precision != "fp32" or not far_off or has_quantised_weights(model):
         return
-    place = where_digits_are_lost(model, options, actual)
+    place = where_digits_are_lost(model.reference or model, options, actual)
     if not place:
         raise Skip(f"inconclusive: {why_pass_is_inconclusive(comparison, actual)}")
     first = far_off[0]

@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from runner.core.contract import Context, Failure, Values
 from runner.core.trusted import trusted
 from runner.worker.backends import Backend
+from runner.worker.models.computation import Computation
 from runner.worker.models.inputs import Arguments, keep_on_host
 from runner.worker.models.model import Model
 from runner.worker.pytorch.compat import tree_leaves
 from runner.worker.pytorch.dtypes import HALVES, autocast_dtype
 from runner.worker.verify.compare import Comparison
-from runner.worker.verify.float64 import PassOptions, float64_reference
+from runner.worker.verify.float64 import KernelIsItsOwnReference, PassOptions, float64_reference
 from runner.worker.verify.model.observer import DIVERGES, run_observed
 from runner.worker.verify.model.on_target import on_device
 from runner.worker.verify.model.overflow import FP16_MAX, fp16_overflow
@@ -112,15 +113,31 @@ def _check_layers(
         if call.autocast in HALVES:
             own_options = replace(options, precision=HALVES[call.autocast], autocast=True)
         try:
-            if not float64_reference(layer, own_options).outputs:
+            if model.reference and not only_leaves:
+                layer = _with_its_reference(layer, call.name, model, model.reference)
+            if not float64_reference(layer.reference or layer, own_options).outputs:
                 raise ValueError("it returns no float tensor")
-        except Exception as error:  # this ran in float64 on the CPU, so it says nothing of the target
+        except (
+            Exception,
+            KernelIsItsOwnReference,
+        ) as error:  # this ran in float64 on the CPU, so it says nothing of the target
             unchecked[name] = f"it cannot run on its own: {type(error).__name__}: {error}".partition("\n")[0][:200]
             continue
         limits = Limits.for_layer(own_options) if call.is_leaf else Limits.for_model(layer, own_options)
         actual = replace(run_observed(backend, layer, own_options), discrete=None)
         # A copy of the layer is kept, so that its cached reference is freed.
         yield Layer(replace(layer), judge_pass(layer, own_options, actual, limits))
+
+
+def _with_its_reference(layer: Model, path: str, model: Model, reference: Computation) -> Model:
+    """Holds a layer against the layer of the same name in the model's reference. Raises if there is none."""
+    if not path:
+        raise ValueError("it is the whole model")
+    prefix, theirs = f"{path}.", reference.held.get_submodule(path)
+    pairs = (pair for pair in model.weight_names.items() if all(name.startswith(prefix) for name in pair))
+    names = {own.removeprefix(prefix): other.removeprefix(prefix) for own, other in pairs}
+    same = Model(layer.name, theirs, layer.given, seed=layer.seed, surroundings=reference.surroundings)
+    return replace(layer, reference=same, weight_names=names)
 
 
 def _location_in(backend: Backend, layer: Layer, options: PassOptions) -> Location:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.worker.models.model import Model
+from runner.worker.models.computation import Computation
 from runner.worker.pytorch import compat
 from runner.worker.pytorch.modes import Run, name_of, tensors_in
 from runner.worker.verify.explain import CallSites
@@ -22,7 +22,7 @@ SAMPLE = 4096
 MIN_GROWTH = 100
 
 
-def where_digits_are_lost(model: Model, options: PassOptions, actual: Pass) -> str:
+def where_digits_are_lost(model: Computation, options: PassOptions, actual: Pass) -> str:
     """Returns the function and the line of code, or an empty string if no call of the forward pass stands out."""
     options = replace(options, gradients=False)
     search = _Search(options.precision.roundoff)

@@ -13,7 +13,7 @@ from runner.worker.models.model import Model
 from runner.worker.pytorch.compat import OpOverload
 from runner.worker.pytorch.device_errors import is_the_runtimes
 from runner.worker.pytorch.modes import Ops
-from runner.worker.verify.float64 import Pass, PassOptions, in_float64
+from runner.worker.verify.float64 import KernelIsItsOwnReference, Pass, PassOptions, in_float64
 from runner.worker.verify.model.observer import PassObserver
 from runner.worker.verify.model.on_target import run_pass
 
@@ -75,6 +75,6 @@ def _would_raise_on_a_healthy_device(ctx: Context, model: Model, options: PassOp
             return True
     try:
         in_float64(model, options)
-    except CannotCheck:  # the model refuses this mode on the CPU too
+    except (CannotCheck, KernelIsItsOwnReference):  # the model refuses this mode on the CPU too, or cannot run there
         return True
     return False

@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 
 from runner.core.contract import CannotCheck, Context, Failure, Skip, Tolerance, Values
 from runner.core.process.known_failure import explaining
+from runner.core.reasons.blame import Blame
 from runner.core.reasons.trouble import Trouble
 from runner.core.trusted import trusted
 from runner.worker.models.graphs import is_scripted
@@ -23,7 +24,9 @@ from runner.worker.models.loss import loss_weights, weighted_loss
 from runner.worker.models.model import Model
 from runner.worker.pytorch.tensors import finite
 from runner.worker.verify.compare import Comparison, measure, size_of
-from runner.worker.verify.float64 import Pass, PassOptions, gradient_check
+from runner.worker.verify.explain import Attribution
+from runner.worker.verify.float64 import KernelIsItsOwnReference, Pass, PassOptions, gradient_check
+from runner.worker.verify.model.against import explain_difference, reference_for, skip_if_gradients_are_unpaired
 from runner.worker.verify.model.compiled import verify_compiled_parts
 from runner.worker.verify.model.inconclusive import (
     far_off_gradients,
@@ -79,6 +82,8 @@ class ModelRun:
             raise ValueError(f"model {model.name!r} has no trainable parameter{why}, so there is no gradient to check")
         observer = check_options.observer(ctx, options)
         actual = run_observed(ctx.backend, model, options, observer)
+        if model.reference:
+            model = replace(model, reference=reference_for(model, actual))
         if options.gradients and not actual.outputs:
             raise ValueError(f"model {model.name!r} returns no float tensor, so there is no gradient to check")
         return cls(ctx, model, options, check_options, actual, observer)
@@ -104,8 +109,11 @@ class ModelRun:
         if given is not None:
             _warn_of_a_wide_tolerance(ctx, actual, given)
         if comparison.mismatches:
+            first, precision = comparison.mismatches[0], options.precision.name
+            notes = [explain_difference(ctx, model, first, precision)] if model.reference else []
             with explaining(str(comparison)):
-                raise Failure(explain_mismatch(ctx, model, options, actual, observer, comparison, other))
+                message = explain_mismatch(ctx, model, options, actual, observer, comparison, other)
+                raise Failure("\n".join([message, *notes]))
         if options.gradients:
             self._require_true_gradients()
         if self.check_options.layers == "all":
@@ -118,6 +126,7 @@ class ModelRun:
         for gradient in far_off_gradients(comparison) if doubt else ():
             if gradient.name in observer.unlike_gradients:
                 raise Skip(f"inconclusive: {doubt}, and the pass whose ops were checked gave another {gradient.name}")
+        skip_if_gradients_are_unpaired(model, actual)
         skip_if_trivial(ctx.backend, model, options, actual)
         if actual.has_compiled_parts:
             values |= verify_compiled_parts(ctx, model, options, actual, limits)
@@ -138,12 +147,12 @@ class ModelRun:
         if not message:
             return
         # A wrong op fails the case even if the whole model has no reference.
-        with suppress(CannotCheck), explaining(message):
+        with suppress(CannotCheck, KernelIsItsOwnReference), explaining(message):
             comparison = judge_pass(self.model, self.options, self.actual, replace(limits, margin=0))
             self.ctx.report(error=comparison.error, limit=comparison.limit)
             if comparison.mismatches:
                 message = f"{comparison.mismatches[0]}\n{message}"
-        raise Failure(message)
+        raise Failure(message, trouble=self.observer.trouble)
 
     def _warn_of_far_off_gradients(self, comparison: Comparison, limits: Limits) -> None:
         """Warns of a gradient that is far off, unless ordinary rounding explains that and no op is in doubt.
@@ -174,6 +183,11 @@ class ModelRun:
                     f"the backward of the autograd Function {name} is not the derivative of its forward: it is "
                     f"{error:.1e} off finite differences; if that is meant, add `surrogate: [{name}]`"
                 )
+        for name, error in check.wrong_ops.items():
+            self.ctx.report(op=name)
+            blame = Attribution(Blame.KERNEL, f"the backward belongs to {name.partition('.')[0]}, and not to torch")
+            message = f"the backward of {name} is {error:.1e} off finite differences of its own CPU kernel\n{blame}"
+            raise Failure(message, blame=Blame.KERNEL, trouble=Trouble.MODEL)
         if check.wrong:
             lines = ["a gradient differs from finite differences, even in float64 on the CPU"]
             lines += [f"{name}: relative error {error:.1e}" for name, error in check.wrong.items()]

@@ -7,6 +7,7 @@ code as fields of `OpTraits`.
 
 from runner.worker.verify.op.call import Excuses, Mismatch
 from runner.worker.verify.op.check import CallCheck, Place, Sampling
+from runner.worker.verify.op.custom import UPSTREAM, FunctionOp, copy_with_layout, traits_of_custom_op, traits_on
 from runner.worker.verify.op.evidence import (
     ChecksumEvidence,
     DeviceCall,

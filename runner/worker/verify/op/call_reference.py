@@ -22,6 +22,7 @@ from runner.worker.pytorch.arguments import (
 )
 from runner.worker.pytorch.compat import OpOverload
 from runner.worker.pytorch.tensors import as_real, is_sparse
+from runner.worker.verify.op.custom import half_dtypes_inside
 from runner.worker.verify.op.limits.allowances import Allowance, Shortcuts
 from runner.worker.verify.op.limits.sensitivity import Kind, OpReference, Results, error_of_squaring
 from runner.worker.verify.op.table import approximation_error
@@ -86,6 +87,8 @@ class CallReference(OpReference):
         self.float32_roundoff_ratio = min(1, torch.finfo(torch.float32).eps / eps)
         if traits.fused_layer or traits.accumulates:
             self.inner_roundoff = eps / 2
+        for dtype in half_dtypes_inside(traits) if traits.custom else ():
+            self.inner_roundoff = max(self.inner_roundoff, torch.finfo(dtype).eps / 2)
         self.approximation = max(self.approximation, approximation_error(arithmetic, traits.name))
         if traits.repeated_squaring:
             self.approximation += error_of_squaring(operands[0])

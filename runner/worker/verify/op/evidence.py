@@ -250,7 +250,7 @@ def screen_for(traits: OpTraits, args: Args, kwargs: Kwargs, results: Results) -
     tensors = list(tensors_of_call(args, kwargs))
     if traits.kind is not Kind.SUMMING or traits.written or not all(map(is_dense, tensors)):
         return None
-    if not _pairs(results, results) or traits.reads_storage:
+    if not _pairs(results, results) or traits.reads_storage or traits.custom:  # A custom op may have side effects.
         return None
     if Checksum.applies(traits, args, kwargs) and min(results["output"].shape[-2:]) >= CHECKSUM_SIDE:
         elements = sum(tensor.numel() for tensor in tensors)

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 # A kernel's quotient may miss the true one by this many times the dtype's epsilon (empirical).
 QUOTIENT_ERROR = 2
+# A value next to a boundary crosses it in a third of the draws, so this many miss one such value in 400,000.
+BOUNDARY_DRAWS = 32
 # bf16 holds every integer up to this exactly.
 MAX_EXACT_INTEGER = 256
 
@@ -39,6 +41,9 @@ def other_right_results(call: "OpCall", arithmetic: Arithmetic, actual: Results)
         on_cpu.device_type = "cpu"
         with suppress(NoReference):
             yield CallReference(on_cpu, arithmetic, actual).results
+    if traits.custom and not all(result.is_floating_point() for result in actual.values()):
+        with suppress(NoReference):
+            yield from _integers_across_boundaries(call, arithmetic, actual)
     leaves = compat.tree_leaves((call.args, call.kwargs))
     has_scalar = any(type(leaf) in (int, float) or (isinstance(leaf, Tensor) and not leaf.ndim) for leaf in leaves)
     if not (traits.steps or (has_scalar and traits.kind is not Kind.SUMMING)):
@@ -50,6 +55,21 @@ def other_right_results(call: "OpCall", arithmetic: Arithmetic, actual: Results)
         if traits.steps and (traits.steps is not Steps.ROUNDING_MODE or call.kwargs.get("rounding_mode")):
             with suppress(NoReference):
                 yield _across_steps(call, arithmetic, actual, dtype)
+
+
+def _integers_across_boundaries(call: "OpCall", arithmetic: Arithmetic, actual: Results) -> Iterator[Results]:
+    """A user's kernel may round or compare, as one that quantises does. Its inputs are moved by a few roundings."""
+    exact, generator = CallReference(call, arithmetic, actual).results, torch.Generator().manual_seed(0)
+    reach = QUOTIENT_ERROR * torch.finfo(call.dtype).eps
+
+    def moved(value: Any) -> Any:
+        if not isinstance(value, Tensor) or not value.is_floating_point():
+            return value
+        return value * torch.empty_like(value).uniform_(1 - reach, 1 + reach, generator=generator)
+
+    for _ in range(BOUNDARY_DRAWS):
+        results = CallReference(call, arithmetic, actual, moved).results
+        yield {name: own if own.is_floating_point() else results[name] for name, own in exact.items()}
 
 
 def _round_scalar(dtype: torch.dtype, value: Any) -> Any:

@@ -117,6 +117,7 @@ class Row:
     proportional: bool = False  # Even its smallest results have a small relative error.
     accumulates: bool = False  # On some devices, torch adds its terms one by one in the result's own dtype.
     fused_layer: bool = False  # It is a whole layer in one op, with a rounding after each inner step.
+    custom: bool = False  # It is a user's kernel, which is held against their reference or against its CPU kernel.
     normalises: bool = False  # It divides by the standard deviation of its input.
     functions: tuple[str, ...] = ()  # It uses these elementary functions. An op such as `log` need not list itself.
     absolute: float = 0.0  # It may have this absolute error, however small the result is.

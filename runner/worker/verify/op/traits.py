@@ -74,7 +74,7 @@ class OpTraits(Row):
     per_tensor: bool  # The op takes lists of tensors, and treats each tensor independently.
     is_solver: bool  # The op is checked by the equations in `linalg/`, and not against a reference.
 
-    # These follow from torch's naming conventions, which vendors' kernels follow too. See `_conventions`.
+    # These follow from torch's naming conventions, which vendors' kernels follow too. See `conventions`.
     is_backward: bool
     is_loss: bool
     is_convolution: bool
@@ -205,7 +205,7 @@ def traits_of(op: OpOverload) -> OpTraits:
     undeclared = row.also_writes.split()
     return OpTraits(
         **vars(row),
-        **_conventions(name),
+        **conventions(name),
         op=op,
         packet=str(op.overloadpacket),
         name=name,
@@ -230,11 +230,11 @@ def dense_traits_of(op: OpOverload) -> OpTraits:
         return traits_of(op)
     kind = Kind.POINTWISE if reference.pointwise else Kind.SUMMING
     return replace(
-        traits_of(op), **vars(row_of(reference.like)), **_conventions(reference.like), name=reference.like, kind=kind
+        traits_of(op), **vars(row_of(reference.like)), **conventions(reference.like), name=reference.like, kind=kind
     )
 
 
-def _conventions(name: str) -> dict[str, Any]:
+def conventions(name: str) -> dict[str, Any]:
     return {
         "is_backward": "backward" in name,
         "is_loss": "loss" in name or "entropy" in name,
@@ -257,7 +257,7 @@ def _role(op: OpOverload, row: Row) -> Role:
         return Role.COMPOSITE
     if op.is_view or row.no_value or torch.Tag.inplace_view in op.tags or op.namespace in ("prim", "profiler"):
         return Role.NOTHING
-    if reference_of(op).source is not Source.KERNEL:
+    if reference_of(op).source not in (Source.KERNEL, Source.USER):
         return Role.COMPUTES
     if op.namespace != "aten":
         return Role.FOREIGN

@@ -3,6 +3,8 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import fields
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,9 +15,9 @@ from runner.worker.pytorch import compat
 from runner.worker.pytorch.arguments import Args, Kwargs, tensors_among
 from runner.worker.pytorch.dtypes import FP4
 from runner.worker.pytorch.tensors import ALIGNMENT, copy_into, dense_strides, laid_out
-from runner.worker.verify.op import OpTraits, Role, row_of, traits_of
+from runner.worker.verify.op import FunctionOp, OpTraits, Role, row_of, traits_of, traits_of_custom_op
 from runner.worker.verify.recording.rough_numbers import rough_bound, rounded, with_rough_numbers
-from runner.worker.verify.references import NoReference
+from runner.worker.verify.references import KERNELS, Kernel, NoReference, find, kernel_of
 
 Record = dict[str, Any]  # This is JSON, which schemas/workload.schema.json describes.
 # A tensor's mean and standard deviation are estimated from at most this many elements.
@@ -64,12 +66,16 @@ def record_of(traits: OpTraits, args: Args, kwargs: Kwargs, device: torch.device
             named = with_rough_numbers(traits, named)
         arguments = {name: plain(value, name in traits.private) for name, value in named.items()}
     record = {"op": str(traits.op), "arguments": arguments}
+    if traits.custom:
+        record["kernel"] = _of_kernel(traits.op)
     _round_integer_ranges(record, distinct=bool(traits.writes))
     return record
 
 
 def traits_of_record(record: Record) -> OpTraits:
     """Returns the traits of a record's op. Raises NoReference if this version of torch cannot replay the call."""
+    if "kernel" in record:
+        return _traits_of_kernel(record["op"], **record["kernel"])
     _, name, overload = record["op"].split(".")
     op = getattr(getattr(torch.ops.aten, name, None), overload, None)
     if not isinstance(op, compat.OpOverload) or not compat.has_kernel(op):
@@ -81,6 +87,22 @@ def traits_of_record(record: Record) -> OpTraits:
     return traits
 
 
+def _of_kernel(op: Any) -> Record:
+    """Describes a user's kernel by its names. A workload never holds such a record."""
+    kernel = kernel_of(op)
+    call = {field.name: getattr(op, field.name) for field in fields(op)[1:]} if isinstance(op, FunctionOp) else None
+    return {"names": kernel and (kernel.name, kernel.reference_name), "call": call}
+
+
+def _traits_of_kernel(op: str, names: tuple[str, str] | None, call: Record | None) -> OpTraits:
+    """In a new process, this also gives the kernel its reference."""
+    if names and names[0] not in KERNELS:
+        KERNELS[names[0]] = Kernel(names[0], find(names[0]), names[1], find(names[1]))
+    if names and call:
+        return FunctionOp(KERNELS[names[0]], **call).traits
+    return traits_of_custom_op(attrgetter(op)(torch.ops))
+
+
 def tensor_records(record: Record) -> list[Record]:
     """Returns the description of each tensor in a record, in the order of the arguments."""
     values = (item for value in record["arguments"].values() for item in (value if type(value) is list else [value]))
@@ -89,7 +111,7 @@ def tensor_records(record: Record) -> list[Record]:
 
 def draw_tensors(record: Record, seed: int = 0) -> list[Tensor]:
     """Returns random values on the host for each tensor in a record."""
-    distinct = bool(row_of(record["op"].split(".")[1]).writes)
+    distinct = "kernel" not in record and bool(row_of(record["op"].split(".")[1]).writes)
     return [_draw(tensor, seed + at, distinct) for at, tensor in enumerate(tensor_records(record))]
 
 

@@ -2,7 +2,8 @@
 
 1. For a call on sparse tensors, the op's meaning on dense ones (`sparse.py`).
 2. What is registered for the op: a definition (`definitions/`), a quantised op (`quantised.py`) or dropout (below).
-3. The op's own float64 kernel on the CPU, failing that torch's decomposition, and failing that float32 (`kernel.py`).
+3. For a user's kernel, the function that the user has given (`custom.py`).
+4. The op's own float64 kernel on the CPU, failing that torch's decomposition, and failing that float32 (`kernel.py`).
 
 To give any other op a reference, call `registry.register` before the op is first checked.
 """
@@ -18,6 +19,7 @@ from runner.worker.pytorch.compat import OpOverload, tree_map_only
 from runner.worker.pytorch.dtypes import FP4
 from runner.worker.pytorch.modes import name_of
 from runner.worker.verify.references import definitions, quantised, sparse  # noqa: F401 (they register references)
+from runner.worker.verify.references.custom import computing_reference, in_order_of_schema, kernel_of
 from runner.worker.verify.references.kernel import run_kernel
 from runner.worker.verify.references.registry import Context, Reference, Source, arguments_by_name, register, registered
 
@@ -30,7 +32,19 @@ def reference_of(op: OpOverload, on_sparse: bool = False) -> Reference:
     """Returns the reference for a call of this op. `on_sparse` says that the call takes or makes a sparse tensor."""
     if on_sparse and (reference := registered(op, sparse=True)):
         return reference
-    return registered(op) or OWN_KERNEL
+    if not isinstance(op, OpOverload):  # What stands for a user's function brings its reference along.
+        return getattr(op, "reference", OWN_KERNEL)
+    return registered(op) or (FROM_THE_USER if kernel_of(op) else OWN_KERNEL)
+
+
+def _by_the_user(op: OpOverload, args: Args, kwargs: Kwargs, context: Context) -> Any:
+    kernel = kernel_of(op)
+    assert kernel
+    with computing_reference(kernel.halves):
+        return kernel.run_reference(*in_order_of_schema(op, args, kwargs))
+
+
+FROM_THE_USER = Reference(Source.USER, _by_the_user)
 
 
 def is_quantised_op(op: OpOverload) -> bool:
@@ -49,7 +63,7 @@ def run_in_float64(
     Unlike the check of a single call, this prefers the op's own kernel to its definition. A scaled product is the
     exception, since its kernels neither add nor answer in float64.
     """
-    if is_quantised_op(op):
+    if is_quantised_op(op) or kernel_of(op):
         return reference_of(op).compute(op, args, kwargs, Context(coarseness=coarseness))
     if is_scaled_product(op):
         return _scaled_product(op, args, kwargs)

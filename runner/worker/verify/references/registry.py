@@ -44,6 +44,7 @@ class Source(Enum):
     DROPOUT = "the input times the mask that the device drew"
     QUANTISED = "float64 arithmetic on the same quantised weights"
     DEFINITION = "a formula in simpler ops"
+    USER = "the function that the user has given for it"
     KERNEL = "the op's own CPU kernel"
 
 

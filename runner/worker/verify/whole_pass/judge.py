@@ -24,7 +24,7 @@ from runner.worker.verify.compare import (
     same_values,
     worst,
 )
-from runner.worker.verify.float64 import Float64Pass, Pass, PassOptions, float64_reference, in_float64
+from runner.worker.verify.float64 import INPUT, Float64Pass, Pass, PassOptions, float64_reference, in_float64
 from runner.worker.verify.whole_pass.limits import Limits, Simulation, draws_of_model
 from runner.worker.verify.whole_pass.pairs import Part, TensorPairs, named_tensors, pair_results, pair_tensors
 
@@ -43,6 +43,8 @@ def judge_pass(
     `other` is a pass in the other grad mode, whose outputs must match the same reference. A measure is `inconclusive`
     if rounding explains its error, but a limit so wide would also accept a wrong result.
     """
+    if model.reference:
+        return _judge_against(model, model.reference, options, actual, limits, other)
     reference = float64_reference(model, options, actual)
 
     # A model whose own code asks for a half precision gets the limits of that precision.
@@ -77,6 +79,23 @@ def judge_pass(
             actual = replace(actual, decisions=actual.decisions.always_reporting(pairs.diverged))
         measures |= Simulation(draws_of_model(model, options, actual, limits), pairs, limits).widen(widenable)
     return Comparison(_one_for_each_tensor(measures, pairs), precision.name)
+
+
+def _judge_against(
+    model: Computation, reference: Computation, options: PassOptions, actual: Pass, limits: Limits, other: Pass | None
+) -> Comparison:
+    """Judges a pass as if another model had made it. That one may not take the same discrete decisions at all."""
+    weights = reference.held.state_dict(keep_vars=True)
+    first_names = {id(weight): name for name, weight in reference.held.named_parameters()}  # A tied weight has several.
+    names = {own: first_names.get(id(weights[theirs])) for own, theirs in model.weight_names.items()} | {INPUT: INPUT}
+    gradients = {name: gradient for own, gradient in actual.gradients.items() if (name := names.get(own))}
+    same_buffers = dict(model.held.named_buffers()).keys() == dict(reference.held.named_buffers()).keys()
+    actual = replace(actual, gradients=gradients, buffers=actual.buffers if same_buffers else None)
+    comparison = judge_pass(reference, options, replace(actual, decisions=None), limits, other)
+    if comparison.mismatches and actual.decisions:
+        following = judge_pass(reference, options, actual, limits, other)
+        return comparison if following.mismatches else following
+    return comparison
 
 
 def judge_results(
