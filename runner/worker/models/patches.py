@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from runner.core.process.collector import collector_paused
+
 ABSENT = object()
 # These patch themselves as they are first used, or are no part of any model.
 NOT_PATCHED = ("runner", "torch._dynamo", "torch._inductor", "torch._functorch", "torch.optim", "torch.fx", "triton")
@@ -22,13 +24,14 @@ class Patches:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        snapshot = [(owner, dict(vars(owner))) for owner in _owners()]
+        with collector_paused():
+            snapshot = [(owner, vars(owner).copy()) for owner in _owners()]
         yield
         for owner, before in snapshot:
-            for name, new in list(vars(owner).items()):
+            for name, new in [item for item in vars(owner).items() if before.get(item[0], ABSENT) is not item[1]]:
                 old = before.get(name, ABSENT)
                 overrides = old is ABSENT and isinstance(owner, type) and any(hasattr(b, name) for b in owner.__bases__)
-                if old is not new and _is_code(new if overrides else old):
+                if _is_code(new if overrides else old):
                     self._changes.append((owner, name, old, new))
 
     def set(self, applied: bool) -> None:

@@ -7,8 +7,6 @@ from runner.worker.models.quantised import dequantised, is_quantised
 
 # A quantised weight that is further than this from the reference's, in the L2 norm, was made from another one.
 MAX_QUANTISATION_ERROR = 0.5
-# To tell where a weight comes from, this many of its values are looked for among the reference's.
-SAMPLED_VALUES = 64
 
 
 def weights_of(module: nn.Module) -> dict[str, Tensor]:
@@ -51,15 +49,18 @@ def unrelated_weights(own: dict[str, Tensor], theirs: dict[str, Tensor], names: 
             if not is_quantised(tensor) and not is_quantised(other):
                 return True
             return bool(_values(tensor).dist(_values(other)) <= MAX_QUANTISATION_ERROR * _values(other).norm())
-        sample = _values(tensor).flatten()[:: tensor.numel() // SAMPLED_VALUES + 1]
-        found = torch.zeros_like(sample, dtype=torch.bool)
-        for other in theirs.values():
-            found |= torch.isin(sample, _values(other))
-        return bool(found.all())
+        alike = (other for other in theirs.values() if (other.ndim > 1) == (tensor.ndim > 1) and other.numel())
+        rows = [_rows(other, axis) for other in map(_values, alike) for axis in (0, -1)]
+        return bool(rows) and any(torch.isin(_rows(_values(tensor), axis), torch.cat(rows)).all() for axis in (0, -1))
 
     # torch's own quantised layers keep a scale of one element beside their packed weights.
-    floats = {name: tensor for name, tensor in own.items() if tensor.is_floating_point() and tensor.ndim}
+    floats = {name: tensor for name, tensor in own.items() if tensor.is_floating_point() and tensor.numel() > 1}
     return [name for name, tensor in floats.items() if not is_related(name, tensor)]
+
+
+def _rows(values: Tensor, axis: int) -> Tensor:
+    """Returns a number for each row or column. Single values would not do, as models with one seed share those."""
+    return values.flatten() if values.ndim < 2 else (values.select(axis, 0) + 3 * values.select(axis, -1)).flatten()
 
 
 def _values(tensor: Tensor) -> Tensor:

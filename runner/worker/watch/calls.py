@@ -37,6 +37,7 @@ from runner.worker.verify.recording import record_of
 from runner.worker.verify.references import NoReference
 from runner.worker.watch.budget import Account, Budget
 from runner.worker.watch.faults import Faults
+from runner.worker.watch.hook.keys import hidden
 from runner.worker.watch.journal import Journal
 from runner.worker.watch.judge import Judge
 from runner.worker.watch.precision import asked_for
@@ -228,7 +229,8 @@ class Checker:
     def in_judge(self, call: Call, work: Callable[[], T]) -> T:
         def timed() -> T:
             started = cpu_time()
-            result = work()
+            with hidden():  # A kernel that is run again to find the blame is no work of the job's.
+                result = work()
             call.judged += cpu_time() - started
             return result
 

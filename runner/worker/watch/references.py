@@ -21,7 +21,6 @@ from runner.worker.pytorch.arguments import Args, map_arguments
 from runner.worker.pytorch.queues import ASYNCHRONOUS, readable
 from runner.worker.verify.checker import BackwardPlan, using_references
 from runner.worker.verify.op import FunctionOp, copy_with_layout
-from runner.worker.verify.references import find
 from runner.worker.watch.calls import Call, Finish
 from runner.worker.watch.hook import keys
 from runner.worker.watch.hook.kernels import tracing
@@ -99,8 +98,7 @@ class References:
             return
         try:
             with _importing_from(Path.cwd()):
-                references = {find(target) if target != name else name: function}
-                (kernel,) = self._registered.enter_context(using_references(references, self))
+                (kernel,) = self._registered.enter_context(using_references({target: function}, self))
             self._names[kernel] = name
             self._tell(name, "the job never called it outside of compiled code, or never on plain tensors")
         except Exception as error:  # The reference's module may raise anything as it is imported.
@@ -124,7 +122,7 @@ class References:
 
     def _check_on_copies(self, op: FunctionOp, args: Args) -> None:
         """Calls a kernel once more, as its calls in compiled code are not seen. Its upstream gradient is random."""
-        with compat.plain_torch():
+        with compat.plain_torch(), keys.hidden():
             if not (call := self._sight(op, args)) or not call.reason:
                 return
             self._tell(self._names[op.kernel], "")

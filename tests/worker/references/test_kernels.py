@@ -110,7 +110,7 @@ def test_a_name_that_is_never_called_is_a_warning():
     references = REFERENCES["function"] | {"absent::op": f"{MODULE}:doubled"}
     absent, uncalled = checked("forward", "plain", references)["warnings"]
     assert "absent::op" in absent
-    assert "never called it" in uncalled
+    assert "rms, but no model called it" in uncalled
 
 
 def test_live_callables_are_checked_and_left_as_they_were():

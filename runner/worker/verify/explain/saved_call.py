@@ -97,7 +97,7 @@ def saved_piece_of(check: CallCheck) -> SavedCall:
     """Returns the piece of the call that `check` judged last, as a call of its own."""
     piece = _saved_with(check, check.piece.args, check.piece.kwargs)
     # The check has copied to the host whatever the op overwrites. Those tensors belong on the device again.
-    whole = record_of(check.traits, check.args, check.kwargs, check.device)["arguments"]
+    whole = record_of(check.traits, check.args, check.kwargs, check.device, exact=True)["arguments"]
     for name, argument in piece.record["arguments"].items():
         for tensor, original in zip(_as_list(argument), _as_list(whole[name]), strict=False):
             if isinstance(tensor, dict) and not original.get("host"):

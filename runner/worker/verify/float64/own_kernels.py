@@ -37,10 +37,10 @@ NOT_THE_USERS = (str(PACKAGE), compat.TORCH_FOLDER)
 class KernelIsItsOwnReference(Skip):
     def __init__(self, what: str, name: str) -> None:
         """`what` describes the kernel, and `name` is the function or the op that needs a reference."""
-        advice = f'write it in plain torch, and add to the suite:\nreferences: {{"{name}": "MODULE:FUNCTION"}}'
+        advice = f'write it in plain torch, and add to the suite: references: {{"{name}": "MODULE:FUNCTION"}}'
         if THREAD.replaced:
             advice = f"the reference {THREAD.replaced[-1].reference_name} calls it, and must be plain torch"
-        super().__init__(f"inconclusive: the float64 reference would run {what}, the very kernel under test\n{advice}")
+        super().__init__(f"inconclusive: the float64 reference would run {what}, the very kernel under test; {advice}")
 
 
 class OwnKernels:

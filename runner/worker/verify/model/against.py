@@ -79,13 +79,13 @@ def explain_difference(ctx: Context, model: Model, mismatch: Measure, precision:
         unrelated = unrelated_weights(own, theirs, model.weight_names)
     if unrelated:
         raise Skip(
-            f"inconclusive: {differs}, but so may its weights: {_listed(unrelated)} could not be copied from there\n"
-            f"{mismatch}\nbuild the model from the reference's weights, or give both their `weights`"
+            f"inconclusive: {differs}, but so may its weights: {_listed(unrelated)} could not be copied from there; "
+            f"build the model from the reference's weights, or give both their `weights`\n{mismatch}"
         )
     if has_quantised_weights(model) and ctx.tolerance(precision) is None:
         advice = "say how much quantisation may cost, as in `tolerance: 0.05`"
         if not mismatch.defect and mismatch.l2 <= MAX_LIMIT:
-            raise Skip(f"inconclusive: {differs} by no more than quantisation may explain\n{mismatch}\n{advice}")
+            raise Skip(f"inconclusive: {differs} by {mismatch.l2:.1%}; {advice}\n{mismatch}")
         return f"{differs}; {advice}"
     if unused := [name for name in theirs if name not in model.weight_names.values()]:
         return f"{differs}, whose {_listed(unused)} had no place to be copied to; it must have been built from those"

@@ -12,7 +12,7 @@ from runner.worker.verify.references import find, has_ops
 
 @contextmanager
 def suite_references(ctx: Context, model: Model) -> Iterator[None]:
-    """Enter this around a check of a model. If the check passes, it warns of each kernel that was never called."""
+    """Enter this around a check of a model. It reports which of the kernels were called."""
     with ExitStack() as stack:
         if ctx.target:
             stack.callback(TARGET.reset, TARGET.set(ctx.backend.device))
@@ -24,14 +24,12 @@ def suite_references(ctx: Context, model: Model) -> Iterator[None]:
             kernels = stack.enter_context(using_references(known))
         except ValueError as error:
             raise CannotCheck(f"`references`: {error}") from None
-        for name in references.keys() - known.keys():
-            ctx.warn(f"`references` has {name}, but model {model.name!r} loads no library of ops with that name")
-        yield
-        for kernel in kernels:
-            if not kernel.called:
-                ctx.warn(
-                    f"`references` has {kernel.name}, but model {model.name!r} never called it, so it is not checked"
-                )
+        try:
+            yield
+        finally:
+            called = {name for name, kernel in zip(known, kernels, strict=True) if kernel.called}
+            if references:
+                ctx.report(references={name: name in called for name in references})
 
 
 def _may_be_called(name: str) -> bool:
