@@ -23,7 +23,11 @@ from tests.support import ROOT
 
 DOCS = ROOT / "docs"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.glob("*.md"))]
-OTHER_SUITES = [*sorted(ROOT.glob("examples/megatron/*.yaml")), *sorted(ROOT.glob("benchmarks/*.yaml"))]
+OTHER_SUITES = [
+    *sorted(ROOT.glob("examples/megatron/*.yaml")),
+    ROOT / "examples/onnx/suite.yaml",
+    *sorted(ROOT.glob("benchmarks/*.yaml")),
+]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 FILE_NAME = re.compile(r"# ([\w./]+\.(?:py|ya?ml))\n")  # a block that starts with a file's name is that file
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

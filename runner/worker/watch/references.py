@@ -8,7 +8,7 @@ of both, come here, and are timed as regions.
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -29,6 +29,9 @@ from runner.worker.watch.watch import Watch
 from runner.worker.watch.watch import _device_of as device_of
 from runner.worker.watch.work import Group, cpu_time
 
+NEVER_CALLED = (
+    "the job never called it, or only on tensor subclasses, or in compiled code that could not be run eagerly"
+)
 DOING = "checking a kernel against its reference"
 
 
@@ -63,7 +66,8 @@ class References:
         finish = call.reason and self._step(self._start, call)
         end = self._time(call)
         try:
-            with keys.hidden():
+            # After a graph break dynamo compiles the parts of the function, and its guards must find the usual keys.
+            with nullcontext() if keys.in_compiled_function() else keys.hidden():
                 returned = run()
         finally:
             end()
@@ -81,13 +85,19 @@ class References:
 
         def judge(args: Args, gradients: Any) -> None:
             call.args = args
-            self._step(lambda: (finish := self._start(call)) and self._finish(call, finish, gradients))
+            if finish := self._step(self._start, call):
+                self._step(self._finish, call, finish, gradients)
             call.args = ()
 
         def around_node() -> Callable[[], None]:
             end, before = self._time(call), keys.KeyState.now()
             keys.ASIDE.set()
-            return lambda: (before.set(), end())[1]
+
+            def leave() -> None:
+                before.set()
+                end()
+
+            return leave
 
         return BackwardPlan(judge if call.reason else None, around_node)
 
@@ -100,7 +110,7 @@ class References:
             with _importing_from(Path.cwd()):
                 (kernel,) = self._registered.enter_context(using_references({target: function}, self))
             self._names[kernel] = name
-            self._tell(name, "the job never called it outside of compiled code, or never on plain tensors")
+            self._tell(name, NEVER_CALLED)
         except Exception as error:  # The reference's module may raise anything as it is imported.
             self._tell(name, str(error) if isinstance(error, ValueError) else f"{reference} raises {error!r}")
             if any(one.startswith("__main__:") for one in (target, function)):
@@ -125,12 +135,13 @@ class References:
         with compat.plain_torch(), keys.hidden():
             if not (call := self._sight(op, args)) or not call.reason:
                 return
-            self._tell(self._names[op.kernel], "")
             call.args, call.may_wait = map_arguments(copy_with_layout, args), True
             if op.gradients:
                 call.args.append(op.random_upstream(call.args))
             if finish := self._watch.checker.start(call):
                 finish(op(*call.args))
+            if call.check and not op.gradients:
+                self._tell(self._names[op.kernel], str(call.check.why_not or ""))
 
     def _sight(self, op: FunctionOp, args: Args) -> Call | None:
         """Counts a call, and decides whether it is to be checked."""

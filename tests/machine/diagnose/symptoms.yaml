@@ -345,6 +345,8 @@ blame-model:
   - {case: "workload[cpu]", fails: "an op made NaN, which reached the loss:\naten.log(fp32[2] strides [1])\nblame model: the op is right", says: not at fault}
 blame-kernel:
   - {case: "forward[cpu,m,fp32]", fails: "an op is wrong on its own inputs:\naten.tanh(fp32[2] strides [1])\nblame kernel: the call is wrong each time on cpu", says: report it upstream}
+blame-library:
+  - {case: "forward[cpu,m,fp32]", fails: "an op is wrong on its own inputs:\nmine.rms(fp32[2] strides [1])\nblame kernel: the call is wrong each time on cpu; it belongs to mine, not to torch, and differs from kernels:plain", says: authors of mine}
 died-importing:
   - error: the worker was killed by SIGSEGV
     trouble: crash

@@ -16,13 +16,15 @@ from runner.worker.verify.references import is_op
 
 Function = Callable[..., Any]
 Handler = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]  # It gets the original, and the call's arguments.
-# Code that takes the place of a function's own must have the same free variables.
+# This code takes the place of a function's own, so it needs the same free variables. Dynamo traces through it to the
+# original, so that compiled graphs stay as they were.
 TRAMPOLINE = """
 def outer({free}):
-    def trampoline(*args, runner_redirect, **kwargs):
+    def trampoline(*args, runner_targets, **kwargs):
         if False:
             [{free}]
-        return runner_redirect(*args, **kwargs)
+        is_tracing, original, redirected = runner_targets
+        return original(*args, **kwargs) if is_tracing() else redirected(*args, **kwargs)
     return trampoline
 """
 
@@ -39,7 +41,7 @@ def overload_for(packet: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 class Redirect:
-    """Takes the place of a function. Dynamo traces through it to the original, so compiled graphs stay as they were."""
+    """Hands the calls of a function to a handler."""
 
     def __init__(self, original: Function, handle: Handler, owner: object = None) -> None:
         """With an `owner`, only the calls of the method on that object or class are redirected."""
@@ -50,9 +52,7 @@ class Redirect:
         return self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or not self.active:
-            return self._original(*args, **kwargs)
-        if self._owner is not None and not (args and args[0] is self._owner):
+        if not self.active or (self._owner is not None and not (args and args[0] is self._owner)):
             return self._original(*args, **kwargs)
         compiler = compat.set_eval_frame(None)  # After a graph break, dynamo would compile the handler's own code.
         try:
@@ -82,7 +82,7 @@ def redirect(found: Any, handle: Handler, undo: ExitStack) -> None:
     elif isinstance(function, FunctionType):
         _replace_code(function, handle, owner, undo)
     else:
-        _replace_names(found, Redirect(found, handle), undo)
+        _replace_names(found, handle, undo)
 
 
 def _replace_code(function: FunctionType, handle: Handler, owner: object, undo: ExitStack) -> None:
@@ -91,24 +91,31 @@ def _replace_code(function: FunctionType, handle: Handler, owner: object, undo: 
     original = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
     original.__kwdefaults__ = function.__kwdefaults__
     vars(original).update(vars(function))
-    scope: dict[str, Any] = {}
-    exec(compile(TRAMPOLINE.format(free=", ".join(code.co_freevars)), __file__, "exec"), scope)
-    trampoline = scope["outer"](*code.co_freevars).__code__
-    _never_compile_alone(trampoline)
-    defaults = {"runner_redirect": Redirect(original, handle, owner)}
-    for name, value in (("__code__", trampoline), ("__defaults__", None), ("__kwdefaults__", defaults)):
+    trampoline = _trampoline(code.co_freevars, original, Redirect(original, handle, owner))
+    for name in ("__code__", "__defaults__", "__kwdefaults__"):
         undo.callback(setattr, function, name, getattr(function, name))
-        setattr(function, name, value)
+        setattr(function, name, getattr(trampoline, name))
     replace_item(vars(function), "__wrapped__", original, undo)  # `inspect` finds the signature there.
 
 
-def _replace_names(found: Any, replacement: Redirect, undo: ExitStack) -> None:
+def _trampoline(free: tuple[str, ...], original: Function, redirected: Redirect) -> Any:
+    scope: dict[str, Any] = {"__name__": __name__}
+    # With this file name it is no line of the user's, and yet dynamo does not take it for code of ours and skip it.
+    exec(compile(TRAMPOLINE.format(free=", ".join(free)), "<frozen runner>", "exec"), scope)
+    trampoline = scope["outer"](*free)
+    trampoline.__kwdefaults__ = {"runner_targets": (torch.compiler.is_dynamo_compiling, original, redirected)}
+    _never_compile_alone(trampoline.__code__)
+    return trampoline
+
+
+def _replace_names(found: Any, handle: Handler, undo: ExitStack) -> None:
     """Replaces a callable that has no Python code, such as an extension's, in its class and in every module."""
-    undo.callback(setattr, replacement, "active", False)
-    owner = getattr(found, "__self__", None)
+    redirected = Redirect(found, handle)
+    undo.callback(setattr, redirected, "active", False)
+    replacement, owner = _trampoline((), found, redirected), getattr(found, "__self__", None)
     if isinstance(owner, type):
         undo.callback(setattr, owner, found.__name__, vars(owner).get(found.__name__, found))
-        setattr(owner, found.__name__, replacement)
+        setattr(owner, found.__name__, staticmethod(replacement))
     for module in list(sys.modules.values()):
         scope = object.__getattribute__(module, "__dict__") if module is not None else {}  # It may be lazy.
         for key, value in list(scope.items()):

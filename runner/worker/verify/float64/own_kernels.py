@@ -22,7 +22,7 @@ from runner.core.resources import PACKAGE
 from runner.worker.pytorch import compat
 from runner.worker.pytorch.arguments import Args, Kwargs, tensors_of_call
 from runner.worker.pytorch.modes import Run, name_of
-from runner.worker.verify.op import Role, traits_of, traits_on
+from runner.worker.verify.op import OpTraits, Role, traits_of, traits_on
 from runner.worker.verify.references import THREAD, is_custom, replacing_kernels
 
 # This is the device of the case that is running. Without a case, no CPU kernel is known to differ from the target's.
@@ -70,7 +70,7 @@ class OwnKernels:
     def before_op(self, op: Any, args: Args, kwargs: Kwargs) -> None:
         if not isinstance(op, compat.OpOverload):
             return
-        if is_custom(op) and traits_on(op, TARGET.get()).role is Role.FOREIGN and _takes_floats(args, kwargs):
+        if is_custom(op) and _is_own_reference(traits_on(op, TARGET.get())):
             raise KernelIsItsOwnReference(f"the custom op {op.name()}", op.name().partition(".")[0])
         if self._exported and name_of(op) == "lift_fresh" and args[0].dtype is torch.float32 and args[0].ndim:
             raise KernelIsItsOwnReference("code outside of torch that answers in float32", _calling_function())
@@ -90,8 +90,9 @@ class OwnKernels:
                 raise KernelIsItsOwnReference(f"code that {function} calls without torch's dispatcher", function)
 
 
-def _takes_floats(args: Args, kwargs: Kwargs) -> bool:
-    return any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors_of_call(args, kwargs))
+def _is_own_reference(traits: OpTraits) -> bool:
+    """An op that returns nothing and writes nothing, as one that logs, has no part in the result."""
+    return traits.role is Role.FOREIGN and bool(traits.fresh or traits.written)
 
 
 def _is_plain(value: Any) -> bool:

@@ -107,8 +107,9 @@ class FunctionOp:
     @cached_property
     def traits(self) -> OpTraits:
         """Any argument counts as written, since a function does not declare which are."""
+        common: Kwargs = TRAITS_OF_A_KERNEL | {"is_backward": bool(self.gradients)}
         return _FunctionTraits(
-            **TRAITS_OF_A_KERNEL | {"is_backward": bool(self.gradients)},
+            **common,
             op=self,  # type: ignore[arg-type]
             packet=self.name(),
             arguments=(*self.names, UPSTREAM) if self.gradients else self.names,

@@ -81,7 +81,7 @@ def in_order_of_schema(op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[Args
 
 def inside_a_kernel() -> bool:
     """Returns whether this thread is within a kernel that has a reference: forward, backward, or the reference."""
-    node = compat.in_backward() and torch._C._current_autograd_node()
+    node: Any = compat.in_backward() and torch._C._current_autograd_node()
     return bool(THREAD.running or THREAD.replaced or (node and KERNELS and Kernel in node.metadata))
 
 
