@@ -32,6 +32,7 @@ from runner.worker.watch.work import Group, cpu_time
 NEVER_CALLED = (
     "the job never called it, or only on tensor subclasses, or in compiled code that could not be run eagerly"
 )
+COPYABLE = (torch.Tensor, int, float, str, type(None), torch.dtype)
 DOING = "checking a kernel against its reference"
 
 
@@ -152,6 +153,8 @@ class References:
         call = Call(op.traits, args, {}, device)
         call.known, first = watch.schedule.find(op.traits, args, {})
         call.may_wait = device.type not in ASYNCHRONOUS or watch.settings.every or watch.settings.fail_fast or first
+        # An object such as a module cannot be copied, and may have changed by the time of a later check.
+        call.may_wait |= not all(isinstance(leaf, COPYABLE) for leaf in compat.tree_leaves(args))
         watch.journal.saw(device, first)
         if not watch.checker.faults.known(op.traits.packet, device):
             call.reason = watch.schedule.reason(call.known)

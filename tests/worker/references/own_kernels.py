@@ -79,6 +79,14 @@ def by_pointer(x):
     return result
 
 
+def in_halves(x):
+    """Fills new memory in two steps, with torch's own ops."""
+    result = torch.empty_like(x)
+    result[..., ::2] = x[..., ::2].sin()
+    result[..., 1::2] = x[..., 1::2].cos()
+    return result
+
+
 def doubled(x):
     return x * 2
 
@@ -90,6 +98,7 @@ WAYS = {
     "op in place": lambda x, weight: (scale_op_(y := (x * weight).detach(), 3.0), y + x)[1],
     "function in place": lambda x, weight: (scale_(y := x * weight, 3.0), y)[1],
     "pointer": lambda x, weight: by_pointer(x * weight),
+    "halves": lambda x, weight: in_halves(x * weight),
     "plain": lambda x, weight: plain_rms(x, weight, 1e-6),
 }
 

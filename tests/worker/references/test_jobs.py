@@ -70,7 +70,8 @@ def test_wrong_kernels_are_found_in_compiled_code(project):
         JOB.split("for way")[0]
         + """net = Net("op")
     net.compile(backend="aot_eager", fullgraph=True)
-    torch.compile(lambda x: softmax(x * 2), backend="aot_eager", fullgraph=True)(net(torch.randn(8, 24))).square().sum().backward()
+    head = torch.compile(lambda x: softmax(x * 2), backend="aot_eager", fullgraph=True)
+    head(net(torch.randn(8, 24))).square().sum().backward()
     """,
     )
     done = watch(project, {name: REFERENCES[name] for name in ("own::rms", "job:softmax")}, "softmax", "term")

@@ -79,6 +79,18 @@ def test_the_line_that_is_shown_makes_the_case_conclusive():
     assert checked("forward", "pointer")["error"] < 1e-5
 
 
+def test_memory_that_torch_fills_is_not_taken_for_the_work_of_an_extension():
+    assert checked("backward", "halves", {}, dtype="bf16", ops="none")["error"] < 0.05
+
+
+@pytest.mark.parametrize("check", ["autocast", "train"])
+def test_the_other_checks_of_a_model_use_the_references(check):
+    options = {"dtype": "bf16"} if check == "autocast" else {}
+    assert checked(check, "function", **options)["references"] == {f"{MODULE}:rms": True}
+    with pytest.raises(Skip, match="the very kernel under test"):
+        checked(check, "op", {}, **options)
+
+
 def test_a_reference_that_calls_the_kernel_proves_nothing():
     with pytest.raises((Skip, CannotCheck), match="the very kernel under test"):
         checked("forward", "apply", {f"{MODULE}:Rms.apply": f"{MODULE}:rms"})

@@ -74,7 +74,7 @@ class OwnKernels:
             raise KernelIsItsOwnReference(f"the custom op {op.name()}", op.name().partition(".")[0])
         if self._exported and name_of(op) == "lift_fresh" and args[0].dtype is torch.float32 and args[0].ndim:
             raise KernelIsItsOwnReference("code outside of torch that answers in float32", _calling_function())
-        if self._unwritten and traits_of(op).role is not Role.NOTHING:
+        if self._unwritten and (traits_of(op).role is not Role.NOTHING or traits_of(op).written):
             self.require_no_foreign_write(list(tensors_of_call(args, kwargs)))
 
     def after_op(self, op: Any, result: Any) -> None:

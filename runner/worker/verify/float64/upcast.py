@@ -145,10 +145,7 @@ def float64_ops(
             )
         if is_scaled_product(op):  # A card may add fp8 products with few bits, even where the result is float32.
             requested.dtypes.add(torch.bfloat16)
-        result = run_in_float64(op, args, kwargs, on_float32, rounding.coarseness if rounding else 0)
-        if not model.builtin:
-            own_kernels.after_op(op, result)
-        return result
+        return run_in_float64(op, args, kwargs, on_float32, rounding.coarseness if rounding else 0)
 
     def run_exactly(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not lazy_shapes:
@@ -169,7 +166,10 @@ def float64_ops(
                 requested.note_values(kwargs.values())
                 args = upcast(args)
                 kwargs = {key: upcast(value) for key, value in kwargs.items()}
-            return rounding.run(run_exactly, op, args, kwargs) if rounding else run_exactly(op, args, kwargs)
+            result = rounding.run(run_exactly, op, args, kwargs) if rounding else run_exactly(op, args, kwargs)
+            if not model.builtin:
+                own_kernels.after_op(op, result)
+            return result
 
     with ExitStack() as stack:
         if rounding:

@@ -111,9 +111,13 @@ def test_a_model_that_only_copies_is_inconclusive(model, check, options):
         run_check(check, **options, **zoo.own(model, inputs=[{"shape": [4, 8]}]))
 
 
-@pytest.mark.parametrize("model", ["torch.nn:ReLU", f"{__name__}:Unseen"])
-def test_a_model_that_computes_little_or_out_of_sight_still_passes(model):
-    assert run_check("forward", **zoo.own(model, inputs=[{"shape": [4, 8]}]))["error"] < 1e-6
+def test_a_model_that_computes_out_of_sight_is_not_its_own_reference():
+    with pytest.raises(Skip, match=r"would run code that \S+:(Unseen\.)?forward calls without torch's dispatcher"):
+        run_check("forward", **zoo.own(f"{__name__}:Unseen", inputs=[{"shape": [4, 8]}]))
+
+
+def test_a_model_that_computes_little_still_passes():
+    assert run_check("forward", **zoo.own("torch.nn:ReLU", inputs=[{"shape": [4, 8]}]))["error"] < 1e-6
 
 
 @pytest.mark.parametrize(
