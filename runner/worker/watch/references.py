@@ -21,6 +21,7 @@ from runner.worker.pytorch.arguments import Args, map_arguments
 from runner.worker.pytorch.queues import ASYNCHRONOUS, readable
 from runner.worker.verify.checker import BackwardPlan, using_references
 from runner.worker.verify.op import FunctionOp, copy_with_layout
+from runner.worker.verify.references import THREAD
 from runner.worker.watch.calls import Call, Finish
 from runner.worker.watch.hook import keys
 from runner.worker.watch.hook.kernels import tracing
@@ -60,7 +61,7 @@ class References:
         if self._is_in_eager_graph():
             self._check_on_copies(op, args)
             return run()
-        if not tracing():
+        if dispatched or THREAD.running[1:] or not tracing():  # The hook, or the check of an outer kernel, has it.
             self._tell(self._names[op.kernel], "")
         if dispatched or not (call := self._step(self._sight, op, args) if self._is_watching() else None):
             return run()
