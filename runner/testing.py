@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.core.contract import REGISTERED, Context, Values
+from runner.engine.references import uncalled_kernels
 from runner.machine import inventory
 from runner.suite.mappings import as_yaml
 from runner.suite.plan import Case, Request
@@ -27,6 +28,7 @@ from runner.worker.models.live import LiveObjects
 from runner.worker.models.loading import load_model
 from runner.worker.pytorch.compat import OpOverload
 from runner.worker.user_modules import import_check
+from runner.worker.verify.model import suite_references
 
 __all__ = ["faulty", "run_check"]
 
@@ -36,6 +38,7 @@ def run_check(
     *,
     target: str | torch.device | None = None,
     models: dict[str, Any] | None = None,
+    references: dict[Any, Any] | None = None,
     machine: dict[str, Any] | None = None,
     during: AbstractContextManager[Any] | None = None,
     **entry: Any,
@@ -49,7 +52,7 @@ def run_check(
     this machine's facts.
     """
     with LiveObjects() as live, _random_state_kept():
-        suite = _suite(check, dict(models or {}), entry)
+        suite = _suite(check, dict(models or {}), entry) | {"references": references or {}}
         text = as_yaml(suite, live.name_of)
         target = str(target or live.device)
         case, *others = make_plan(Request(("suite",), (target,), texts={"suite": text})).cases
@@ -106,8 +109,10 @@ def _run_case(
         options = dict(case.options)
         if options.get("model"):
             options["model"] = load_model(options["model"], ctx.seed, Demand(check, options.get("dtype"), backend))
-        with during or nullcontext():
+        registered = suite_references(ctx, options["model"]) if options.get("model") else nullcontext()
+        with registered, during or nullcontext():
             returned = REGISTERED[check].function(ctx, **options)
+    values["warnings"] += [warning for _, warning in uncalled_kernels([values])]
     return values | returned
 
 

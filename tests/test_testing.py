@@ -79,3 +79,15 @@ def test_a_model_may_be_a_local_class_with_live_arguments():
     models = {"mine": {"import": Local, "args": arguments, "inputs": {"x": torch.randn(4, 8)}}}
     with pytest.raises(Failure, match="sigmoid"):
         run_check("forward", model="mine", models=models, during=faulty("sigmoid"))
+
+
+def test_live_references_and_a_live_original():
+    def nearly_tanh(x):
+        return 1.01 * x.tanh()
+
+    x, original = torch.randn(4, 8), Scaled()
+    run_check("backward", model=Scaled(lambda x: 2 * (2 * x).sigmoid() - 1), reference=original, inputs=[x])
+    with pytest.raises(Failure):
+        run_check("forward", model=Scaled(nearly_tanh), reference=original, inputs=[x])
+    with pytest.raises(Failure, match="nearly_tanh"):
+        run_check("forward", model=Scaled(nearly_tanh), inputs=[x], references={nearly_tanh: lambda x: x.tanh()})

@@ -20,6 +20,7 @@ from runner.engine.checkpoint import RunClock
 from runner.engine.interrupts import Stop
 from runner.engine.order import in_order
 from runner.engine.pool import Env, Pool, Target, new_handover
+from runner.engine.references import uncalled_kernels
 from runner.engine.rerun import rerun_command
 from runner.engine.verdict import OUTCOMES, judge, soften
 from runner.engine.world import Meeting, World
@@ -76,6 +77,7 @@ class Supervisor:
                     for result in results:
                         self._record(case, self._without_saved_call(result))
             self._finish()
+            self._warn_of_uncalled_kernels()
             self._make_reproducers()
         finally:
             self._pool.close()
@@ -115,6 +117,12 @@ class Supervisor:
         self._reproducers = self._reproducers or CaseReproducers(self._pool.handover.key, self._redact)
         self._reproducers.add(len(self._results), result, **values.pop(SAVED_CALL))
         return replace(result, values=values)
+
+    def _warn_of_uncalled_kernels(self) -> None:
+        for position, warning in uncalled_kernels([result.values for result in self._results]):
+            result = self._results[position]
+            self._results[position] = replace(result, warnings=(*result.warnings, warning))
+            self._listener.amended(position, self._results[position])
 
     def _make_reproducers(self) -> None:
         if self._reproducers:

@@ -12,7 +12,7 @@ from runner.core.documents.problems import quote, suggest
 from runner.core.documents.reader import Reader
 from runner.core.documents.schema import definition
 from runner.suite.conditions import read_condition
-from runner.suite.models import ModelSpec, builtin_models
+from runner.suite.models import ModelSpec, builtin_models, with_reference
 from runner.suite.plan import DEFAULT_TIMEOUT, Case, Entry
 from runner.suite.registry import CheckSpec, Registry, Scope
 
@@ -56,6 +56,8 @@ def read_entry(reader: Reader, node: Node, registry: Registry, setting: Setting)
             reader.fail(fields[key], f"`{key}` needs `{lacking[0]}` beside it")
         if check.options[key].get("x-imported"):  # A worker looks for it in the suite's folder.
             options[key] = {"import": values[key], "path": [str(reader.folder)]}
+    if "references" in options and "references" not in values:
+        options["references"] = setting.defaults.get("references")
     name = values.get("name", check.name)
     if name == "target":
         reader.fail(fields["name"], "the name 'target' is kept for a target that cannot be used; choose another")
@@ -135,6 +137,9 @@ def _axes(
         nodes = models.items if len(models.items) == len(axes["model"]) else [models] * len(axes["model"])
         found = (_find_model(reader, node, name, setting) for node, (name, _) in zip(nodes, axes["model"], strict=True))
         axes["model"] = [(name, setting.models[name] | {"name": name}) for name in found if name]
+        if "reference" in axes and check.options["reference"].get("x-model"):
+            other = _find_model(reader, models, options["reference"], setting)
+            axes["model"] = with_reference(reader, models, axes["model"], other, setting.models)
     return axes
 
 
@@ -183,7 +188,7 @@ def unused_models(models: dict[str, ModelSpec], entries: list[Node]) -> list[str
     named = {
         scalars.fold(str(i.value))
         for key, node in fields
-        if scalars.fold(key) in ("model", "models")
+        if scalars.fold(key) in ("model", "models", "reference")
         for i in node.items
     }
     return [name for name in models if name not in builtin_models() and scalars.fold(name) not in named]

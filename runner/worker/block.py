@@ -1,8 +1,9 @@
 """`with runner.watch():`, which checks the ops and compiled graphs of a block of code in the caller's own process."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
@@ -12,32 +13,34 @@ from runner.accelerators.arithmetic import Arithmetic
 from runner.accelerators.hardware import tables
 from runner.core.contract import Context, Failure, Skip, Values
 from runner.core.reasons.excuses import Cause, WhyNot
+from runner.core.trusted import is_trusted
 from runner.machine import inventory
 from runner.machine.diagnose import diagnose_op
 from runner.worker.backends import open_backend
 from runner.worker.models.dynamo import around_compiled_calls, forget_compiled_code
 from runner.worker.pytorch import compat
 from runner.worker.pytorch.queues import LAZY, readable
-from runner.worker.verify.checker import OpChecker
+from runner.worker.verify.checker import OpChecker, using_references
 from runner.worker.verify.model import GraphChecks
 from runner.worker.verify.op import OpTraits
+from runner.worker.verify.references import announcing_triton_launches, inside_a_kernel
 from runner.worker.watch.precision import asked_for, asked_for_products
 
 
 @contextmanager
-def watch(*, ops: str = "all") -> Iterator[Values]:
+def watch(*, ops: str = "all", references: Mapping[Any, Any] | None = None) -> Iterator[Values]:
     """Checks this thread's ops against float64, and those of the backward passes that it starts.
 
     At its end the block raises `Failure` if an op or a compiled graph was wrong, and `Skip` if it ran a kernel that
-    has no reference. `ops="distinct"` checks only the first call with each signature. The mapping that this yields
-    gets its values at the end.
+    has no reference. `ops="distinct"` checks only the first call with each signature. `references` maps custom ops and
+    functions to plain torch functions. The mapping that this yields gets its values at the end.
     """
     if ops not in ("all", "distinct"):
         raise ValueError(f"ops is 'all' or 'distinct', not {ops!r}")
     values: Values = {}
     block = _Block(every=ops == "all")
     try:
-        with block.active():
+        with using_references(references or {}) as kernels, block.active():
             yield values
     except Exception as error:
         # A wrong result may be why the block raised, as when an assertion of the test's own fails.
@@ -46,7 +49,7 @@ def watch(*, ops: str = "all") -> Iterator[Values]:
         raise
     if message := block.failure(values):
         raise Failure(message)
-    block.require_verified()
+    block.require_verified([kernel.name for kernel in kernels if not kernel.called])
 
 
 class _Block(OpChecker):
@@ -80,7 +83,15 @@ class _Block(OpChecker):
             self.why_not.setdefault("a CUDA graph", WhyNot(Cause.NO_REFERENCE, "only `runner watch` checks a replay"))
             replay(graph)
 
+        def note_launch(kernel: str) -> None:
+            if not inside_a_kernel() and not is_trusted():
+                advice = "give the function that launches it a reference, with `references`"
+                self.why_not.setdefault(f"the Triton kernel {kernel}", WhyNot(Cause.NO_REFERENCE, advice))
+
+        with suppress(ImportError):  # The block may be the first to import Triton.
+            import_module("triton.runtime.interpreter")
         with (
+            announcing_triton_launches(note_launch),
             patch.object(torch.cuda.CUDAGraph, "replay", noted_replay),
             around_compiled_calls(self._follow_the_compiler),
             self._stack,
@@ -102,9 +113,10 @@ class _Block(OpChecker):
         machine = inventory(with_software=False) | {"packages": {"torch": str(torch.__version__)}}
         return "\n".join([message, *(f"fix: {found.fix}" for found in diagnose_op(message, device.type, machine))])
 
-    def require_verified(self) -> None:
+    def require_verified(self, uncalled: list[str]) -> None:
         """Raises `Skip` if something had no reference, and warns of other calls that could not be compared."""
         gaps = [f"{op}: {why}" for op, why in self.why_not.items() if why.cause is Cause.NO_REFERENCE]
+        gaps += [f"{name}: it has a reference, but no call of it was seen" for name in uncalled]
         if self._graphs and self._graphs.why_unverified:
             gaps.append(self._graphs.why_unverified)
         if gaps:

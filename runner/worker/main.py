@@ -123,12 +123,14 @@ class Session:
                 from runner.core.process.progress import showing_progress
                 from runner.worker.models.footprint import Demand
                 from runner.worker.models.loading import load_model
+                from runner.worker.verify.model import suite_references
 
                 if target and not request.get("unusable"):
                     backend()  # a model that names its device as it is built must get this case's
                 demand = Demand(request["check"], options.get("dtype"), self._backend)
                 with self._reuse.loading("model"):
                     options["model"] = load_model(options["model"], ctx.seed, demand, ctx.progress)
+                    stack.enter_context(suite_references(ctx, options["model"]))
                 stack.enter_context(showing_progress(ctx.progress))
             stack.enter_context(self._reuse.running())
             if request.get("fault"):

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -123,3 +124,18 @@ def test_a_miscompile_fails_though_it_was_compiled_before_the_block():
         with pytest.raises(Failure, match="compiled"), runner.watch():
             function(x)
     assert torch.equal(function(x), before)  # It is compiled afterwards too.
+
+
+@pytest.mark.parametrize("factor", [1, 1.01])
+def test_a_function_is_held_against_its_reference(factor):
+    def kernel(x):
+        return torch.from_numpy(factor * x.numpy() ** 2)
+
+    def unused(x):
+        return x
+
+    outcome = nullcontext() if factor == 1 else pytest.raises(Failure, match="kernel")
+    with outcome, runner.watch(references={kernel: torch.square}):
+        kernel(torch.randn(64))
+    with pytest.raises(Skip, match="unused"), runner.watch(references={unused: torch.square}):
+        torch.randn(64).sum()

@@ -11,6 +11,7 @@ from typing import Any
 from runner.core.reasons.blame import Blame
 from runner.core.reasons.excuses import ErrorSize, Finding
 from runner.core.stored.workload import Workload
+from runner.engine.references import References
 from runner.engine.watch.between_ranks import BetweenRanks
 from runner.engine.watch.coverage import ProductHistory, Products, Where, Work
 from runner.engine.watch.processes import Unwatched
@@ -73,6 +74,7 @@ class Findings:
         self.devices: dict[Where, Tally] = {}
         self.troubles: dict[str, str] = {}
         self.between_ranks = BetweenRanks()
+        self.references = References()
         self.history = ProductHistory()
         self.refusals: dict[str, str] = {}  # each reason why watching could not start in a process, with any traceback
         self.unwatched = Unwatched()  # the journal cannot tell of these, so the session fills it in
@@ -121,6 +123,8 @@ class Findings:
             self.workload.add(record["call"], record["device"], record["informative"])
         if "between_ranks" in record:
             self.between_ranks.add(rank, process, record["between_ranks"])
+        if "reference" in record:
+            self.references.add(record["reference"], record["why_unchecked"])
         if "excused" in record:
             own = self.devices.setdefault((rank, record["device"]), Tally())
             own.excused.setdefault(record["op"], record["excused"])

@@ -100,6 +100,7 @@ class Session:
         cases = self.findings.between_ranks.added_to(device_cases(self.findings, self.facts()))
         if (code := self.job.process.returncode) is None:
             return cases
+        cases = self.findings.references.applied_to(cases, self._settings.references)
         job = job_case(self.findings, code, self._stopped, self._ended - self._started)
         if not (self._folder / SETTINGS).is_file():
             message = "\n".join(filter(None, [job.message, LOST.format(folder=self._folder)]))

@@ -16,9 +16,20 @@ FAULT_VALUES = ("op", "blame", "known_fault", "error", "limit", "reproducers", *
 
 
 @check("workload")
-def workload(ctx: Context, *, command: list[str], folder: str, ops: str, overhead: float, fail_fast: bool) -> Values:
+def workload(
+    ctx: Context,
+    *,
+    command: list[str],
+    folder: str,
+    ops: str,
+    overhead: float,
+    fail_fast: bool,
+    references: dict[str, str] | None,
+) -> Values:
     """Runs a job of the user's, unchanged, and checks its ops as `runner watch` does."""
-    *devices, job = _watch(ctx, Settings(ops == "all", overhead, fail_fast), command, folder)
+    *devices, job = _watch(
+        ctx, Settings(ops == "all", overhead, fail_fast, references=references or {}), command, folder
+    )
     passed = [case for case in devices if case.outcome is Outcome.PASSED]
     _report_totals(ctx, devices, passed, job)
     if failed := [case for case in devices if case.outcome.bad]:

@@ -73,6 +73,10 @@ def start(folder: str, after_import: AfterImport) -> None:
         compiled.before_first_use(follow_the_compiler)
         watch.journal.work.warmed_up()  # The first call of a custom op imports the compiler.
 
+    if settings.references:
+        from runner.worker.watch.references import References
+
+        watch.before_call = References(watch, unnoticed, region).look_for_kernels
     ranks = Ranks(watch, after_import)
 
     def fork_between_checks(fork: Callable[[], int]) -> int:

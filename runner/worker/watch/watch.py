@@ -22,7 +22,7 @@ from runner.worker.pytorch.queues import ASYNCHRONOUS, LAZY, readable
 from runner.worker.pytorch.tensors import HOST
 from runner.worker.verify.checker import call_signature
 from runner.worker.verify.explain import CallSites
-from runner.worker.verify.op import Role, row_of, traits_of
+from runner.worker.verify.op import Role, row_of, traits_of, traits_on
 from runner.worker.watch.budget import Account, Budget
 from runner.worker.watch.calls import Call, Checker, Finish
 from runner.worker.watch.hook import keys
@@ -62,6 +62,7 @@ class Watch:
         self.ended = False
         self.on_custom_op: Callable[[Call], Finish | None] = lambda _: None  # Compiled graphs want to know of these.
         self.on_call: Callable[[Call], None] = lambda _: None  # The checks between ranks look for the batch.
+        self.before_call: Callable[[], None] = lambda: None  # Kernels that have a reference are looked for.
         self.capture: Any = None  # While the job captures a CUDA graph, this collects its ops.
         self._inherited: list[Any] = []
         self.begin()
@@ -209,7 +210,9 @@ class Watch:
 
     def _before(self, op: Any, args: Args, kwargs: Kwargs) -> tuple[Call, list[Finish], Stopwatch | None] | None:
         """Returns the call, the steps that are to follow it, and a stopwatch if it counts as work."""
-        traits, device = traits_of(op), _device_of(args, kwargs)
+        self.before_call()
+        device = _device_of(args, kwargs)
+        traits = traits_on(op, device)
         if self.ended or (traits.role in NO_WORK and not traits.reads_scalar):
             return None
         call = Call(traits, args, kwargs, device)
@@ -223,7 +226,7 @@ class Watch:
             return None
         if traits.role in NO_WORK or traits.returns_bool:
             return call, steps, None
-        foreign = traits.role is Role.FOREIGN
+        foreign = traits.custom or traits.role is Role.FOREIGN
         distinct = call.known or (call_signature(op, args, kwargs) if foreign else op)
         return call, steps, Stopwatch(self.journal.work, device, distinct, opaque=foreign)
 
@@ -254,7 +257,8 @@ class Watch:
                 steps.append(self.screens.start(call))
         else:
             scans.weights.note(call.args, used=False)
-            steps.append(self.on_custom_op(call) if traits.role is Role.FOREIGN else None)
+        if traits.custom or traits.role is Role.FOREIGN:
+            steps.append(self.on_custom_op(call))
         if self.journal.work.thread.regions:  # A NaN cannot be followed through the kernels of a compiled graph.
             return [step for step in steps if step]
         opening = self.budget.has(Account.OPENING)

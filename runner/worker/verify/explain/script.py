@@ -18,6 +18,7 @@ import torch
 
 from runner.core.secrets.redaction import PLACEHOLDER, Redactor
 from runner.worker.pytorch.switches import VARIABLES
+from runner.worker.verify.explain.kernel_script import kernel_call
 from runner.worker.verify.explain.saved_call import SavedCall
 from runner.worker.verify.explain.script_arguments import LINE_LENGTH, ArgumentCode, tensor_literal, variable_name
 from runner.worker.verify.explain.wrong_result import (
@@ -95,6 +96,8 @@ def script_for(call: SavedCall, circumstances: Circumstances, wrong_here: bool) 
     op_call = f"torch.ops.{traits.op}({', '.join(passed)})"
     if result.name.startswith("output"):
         op_call = f"result = {op_call}"
+    if traits.custom:
+        op_call = kernel_call(traits, args, passed)
     statements = "\n".join([*code.assignments, op_call, f"return {_result_expression(result)}"])
     definitions = DEFINITIONS.format(
         put=PUT_STRIDED if code.has_layouts else PUT,

@@ -1,5 +1,7 @@
 """Verifies a suite's model on the target. `verdict.py` has the steps in order."""
 
+from runner.worker.verify.model.against import explain_difference, with_weights_of_reference
+from runner.worker.verify.model.case_references import suite_references
 from runner.worker.verify.model.compiled import CompilerError, Miscompiled, judge_compiled, verify_compiled_parts
 from runner.worker.verify.model.gradients import missing_gradients
 from runner.worker.verify.model.graph_checks import GraphChecks
