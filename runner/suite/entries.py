@@ -12,6 +12,7 @@ from runner.core.documents.problems import quote, suggest
 from runner.core.documents.reader import Reader
 from runner.core.documents.schema import definition
 from runner.suite.conditions import read_condition
+from runner.suite.function_inputs import read_inputs
 from runner.suite.models import ModelSpec, builtin_models
 from runner.suite.plan import DEFAULT_TIMEOUT, Case, Entry
 from runner.suite.registry import CheckSpec, Registry, Scope
@@ -56,6 +57,8 @@ def read_entry(reader: Reader, node: Node, registry: Registry, setting: Setting)
             reader.fail(fields[key], f"`{key}` needs `{lacking[0]}` beside it")
         if check.options[key].get("x-imported"):  # A worker looks for it in the suite's folder.
             options[key] = {"import": values[key], "path": [str(reader.folder)]}
+        if keys := check.options[key].get("x-inputs"):
+            options[key] = read_inputs(reader, fields[key], keys, fields.get("sizes"))
     name = values.get("name", check.name)
     if name == "target":
         reader.fail(fields["name"], "the name 'target' is kept for a target that cannot be used; choose another")

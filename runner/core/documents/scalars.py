@@ -84,6 +84,11 @@ def reference(text: str) -> str:
     return text
 
 
+def function(text: str) -> str:
+    """Accepts what can be imported, and also the name of a custom op, such as `mine::rms`."""
+    return text.strip() if re.fullmatch(r"\w+::\w+(\.\w+)?", text.strip()) else reference(text)
+
+
 def requirement(text: str) -> str:
     from packaging.requirements import InvalidRequirement, Requirement
 
@@ -104,6 +109,7 @@ FORMATS: dict[str, Callable[[str], Any]] = {
     "duration": duration,
     "bytes": size,
     "reference": reference,
+    "function": function,
     "requirement": requirement,
     "tag": tag,
 }

@@ -38,3 +38,9 @@ def explaining(message: str, **values: Any) -> Iterator[None]:
     finally:
         if send:
             send({"failure": None})
+
+
+def doing(work: str) -> None:
+    """Says what the case does from now on, so that its message names that work if the worker crashes or hangs."""
+    if _send:
+        _send({"doing": work})

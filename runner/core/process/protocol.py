@@ -38,6 +38,7 @@ class Reply:
     trouble: str = ""  # a `Trouble`, where the worker or its supervisor knows which
     begun: bool = False  # the imports were over, and the work on the device had started
     failure: dict[str, Any] | None = None  # the message and values of a failure whose cause is being looked for
+    doing: str = ""  # what the case last said it was running, for the message of a crash or a hang
     stdout: str = ""
     stderr: str = ""
     seconds: float = 0.0

@@ -102,6 +102,8 @@ class Worker:
             reply.message = f"{reply.failure['message']}\nthe search for its cause ended early: {reply.message}"
             reply.values |= reply.failure["values"]
             reply.ending, reply.trouble = Ending.FAILED, ""
+        elif reply.doing and reply.ending is Ending.DIED:
+            reply.message += f"\nit was running {reply.doing}"
         if must_end:
             self._kill()
         reply.stdout, reply.stderr = self._stdout.take(), self._stderr.take()
@@ -140,6 +142,7 @@ class Worker:
                 exited = self._process.poll() is not None
             reply.values |= message.get("values", {})
             reply.failure = message.get("failure", reply.failure)
+            reply.doing = message.get("doing", reply.doing)
             reply.begun |= "begun" in message
             if message:
                 watchdog.hear(message)

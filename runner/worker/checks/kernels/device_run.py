@@ -118,7 +118,8 @@ class DeviceRun:
         reference, placed = self._reference, []
         for position, operand in enumerate(reference.sample.operands):
             device = HOST if operand.host else self._backend.device
-            placed.append(place(reference.operands[position], self._layout, position, reference.dtype, device))
+            dtype = operand.dtype or reference.dtype
+            placed.append(place(reference.operands[position], self._layout, position, dtype, device))
         return placed
 
     def _place_gradient(self, values: Tensor) -> Tensor:

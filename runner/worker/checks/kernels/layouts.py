@@ -15,6 +15,8 @@ from runner.worker.checks.kernels.table import Shape
 GUARD = 768.0
 # Padding by this many elements keeps rows aligned to 16 bytes, which fused GPU kernels require.
 PADDING = 8
+# A kernel that forgets the mask of its last block runs past a tensor's end by up to a block, which is at most this long.
+BLOCK = 2**13
 # In these layouts the operands are contiguous, and the upstream gradient has a stride of zero along the given axes.
 EXPANDED = {
     "expanded gradient of sum(0)": slice(1),
@@ -43,6 +45,11 @@ def _offset(shape: Shape) -> tuple[Shape, View]:
     return (torch.Size(shape).numel() + 1 + PADDING,), lambda buffer: buffer[1:-PADDING].view(shape)
 
 
+def _guarded(shape: Shape) -> tuple[Shape, View]:
+    """Makes the operand contiguous and aligned, with a whole block of guards at each end."""
+    return (torch.Size(shape).numel() + 2 * BLOCK,), lambda buffer: buffer[BLOCK:-BLOCK].view(shape)
+
+
 def _moved_axis(source: int, destination: int, min_dims: int, otherwise: Layout) -> Layout:
     """Returns a layout that stores one axis in another position. An operand with too few axes gets `otherwise`."""
 
@@ -65,6 +72,7 @@ LAYOUTS: dict[str, Layout] = {
     "sliced": _sliced,
     "padded": _padded,
     "offset": _offset,
+    "guarded": _guarded,
 }
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from runner.worker.checks.kernels.distributions import Distribution
 from runner.worker.verify.op import Kind
 
@@ -32,6 +34,7 @@ class Operand:
     below: int = 0  # if set, the operand holds int64 indices below this number
     gradient: bool = True  # whether it requires a gradient
     host: bool = False  # whether it stays on the host
+    dtype: torch.dtype | None = None  # if set, a float operand has this dtype and not that of the case
 
     def __str__(self) -> str:
         words = [str(list(self.shape))]

@@ -43,6 +43,11 @@ RANGES: dict[str, Callable[[Tensor, torch.finfo], Tensor]] = {
     "shifted": lambda draws, _: draws * 2 + 8,
     "far": lambda draws, _: draws * 2 + FAR_MEAN,
     "deep": lambda draws, _: draws * 2 - DEEP_LOGIT,
+    "negative": lambda draws, _: draws - 1.25,
+    # Their variance is near a norm's epsilon. fp16 gets larger ones, as it could not hold their squares.
+    "faint": lambda draws, dtype: draws * max(2**-9, dtype.tiny**0.25),
+    # A running sum of such values is rounded the same way at each step, so its errors do not average out.
+    "level": lambda draws, _: 0.7 + draws / 64,
 }
 # These ranges map the same draws to round values, whose last bit is left as it is.
 ROUND_RANGES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -113,8 +118,8 @@ class OperandGenerator:
             drawn[-1] = operand.below - 1  # so that the largest index is always tested
             return drawn.reshape(operand.shape)
         if values in SHAPED_RANGES:
-            return SHAPED_RANGES[values](self.draw(Operand(operand.shape)).clone())
-        pool = _pool(self._seed, values, self._dtype)
+            return SHAPED_RANGES[values](self.draw(Operand(operand.shape, dtype=operand.dtype)).clone())
+        pool = _pool(self._seed, values, operand.dtype or self._dtype)
         start = self._random.randrange(len(pool))
         if start + count > len(pool):
             pool = pool.roll(-start).repeat(math.ceil(count / len(pool)))

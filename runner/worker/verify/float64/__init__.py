@@ -14,4 +14,4 @@ from runner.worker.verify.float64.passes import (
 )
 from runner.worker.verify.float64.reference import float64_reference, gradient_check, in_float64
 from runner.worker.verify.float64.rounding import Rounding
-from runner.worker.verify.float64.upcast import UPCAST
+from runner.worker.verify.float64.upcast import UPCAST, float64_functions
