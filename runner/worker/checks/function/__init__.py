@@ -132,6 +132,8 @@ def _plan(subject: Subject, shapes: Shapes, trials: Trials, base: Sizes) -> Iter
     # One input at a time is large or tiny, as products of several such would leave the range of fp16.
     free = [tensor.name for tensor in tensors if tensor.is_free]
     yield from (Trial(base, values=values, only=name) for name in free for values in ("hundreds", "faint"))
+    # The gradient at zero is often a matter of convention.
+    yield from (Trial(base, values="zeros", only=name, backward=False) for name in free)
     if free:
         yield Trial(base, values="negative")
     if free and is_half:

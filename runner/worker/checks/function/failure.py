@@ -17,6 +17,7 @@ from runner.worker.verify.compare import worst
 
 SEARCH_SECONDS = 60  # The search takes at most this long, and at most half of the time that the case has left.
 MAX_NEIGHBOURS = 16
+CLEAR_FAILURE = 2  # Smaller sizes count if they fail by this many times the limit, as a reproducer needs a margin.
 
 
 def failure_of(
@@ -29,13 +30,13 @@ def failure_of(
     def passes(trial: Trial) -> bool:
         return time.monotonic() < deadline and not trials.attempt(trial) and trial in trials.passed
 
-    lines = []
+    lines, clearly = [], min(mismatch.severity, CLEAR_FAILURE)
     # Another shape may break the device. The mismatch at hand then stands.
     with explaining("\n".join(_describe(subject, mismatch))), suppress(Failure):
         for name in mismatch.trial.sizes:
             smaller = (replace(mismatch.trial, sizes=sizes) for sizes in shapes.smaller(mismatch.trial.sizes, name))
             attempts = (trials.attempt(trial) for trial in smaller if time.monotonic() < deadline)
-            mismatch = next(filter(None, attempts), mismatch)
+            mismatch = next((found for found in attempts if found and found.severity >= clearly), mismatch)
         trial = mismatch.trial
         if trial.manner and passes(Trial(trial.sizes)):
             lines.append("the same sizes pass in a plain call")

@@ -58,7 +58,8 @@ class Calls:
                 self.triton = getattr(frame.f_locals.get("self"), "__name__", "unnamed")
                 self.interpreted |= module.endswith("interpreter")
             elif code.co_name == "forward" and code.co_argcount:
-                if isinstance(context := frame.f_locals[code.co_varnames[0]], torch.autograd.function.FunctionCtx):
+                context = frame.f_locals.get(code.co_varnames[0])
+                if isinstance(context, torch.autograd.function.FunctionCtx):
                     self.kernels[code] = f"the autograd Function {type(context).__name__.removesuffix('Backward')}"
 
 

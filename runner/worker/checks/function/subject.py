@@ -20,7 +20,7 @@ from runner.worker.user_modules import make_importable
 Function = Callable[..., Any]
 Named = dict[str, Any] | Function  # `import` and `path` as the suite gives them, or the function itself
 PLAIN = "guarded"  # the layout of most calls: contiguous and aligned, between guards
-VALUES = {"hundreds": "large", "faint": "tiny", "negative": "negative", "level": "nearly equal"}
+VALUES = {"hundreds": "large", "faint": "tiny", "negative": "negative", "level": "nearly equal", "zeros": "zero"}
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,10 @@ class Mismatch:
     results: Results
     measures: dict[str, Measure]  # of the results that are wrong
 
+    @property
+    def severity(self) -> float:
+        return worst(*self.measures.values()).severity
+
 
 class Trials:
     def __init__(self, ctx: Context, subject: Subject) -> None:

@@ -15,7 +15,7 @@ from runner.worker.checks.kernels.table import Shape
 GUARD = 768.0
 # Padding by this many elements keeps rows aligned to 16 bytes, which fused GPU kernels require.
 PADDING = 8
-# A kernel that forgets the mask of its last block runs past a tensor's end by up to a block, which is at most this long.
+# A kernel that forgets the mask of its last block runs past a tensor's end by up to this many elements.
 BLOCK = 2**13
 # In these layouts the operands are contiguous, and the upstream gradient has a stride of zero along the given axes.
 EXPANDED = {

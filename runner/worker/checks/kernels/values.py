@@ -57,6 +57,7 @@ ROUND_RANGES: dict[str, Callable[[Tensor], Tensor]] = {
     "special": lambda draws: draws.new_tensor(SPECIAL)[(draws.abs() * len(SPECIAL)).long()],
     "nan": lambda draws: torch.full_like(draws, math.nan),
     "ones": torch.ones_like,
+    "zeros": torch.zeros_like,
 }
 
 
