@@ -83,12 +83,12 @@ def planted(options):
 
 
 def liger(options):
-    entries = importlib.import_module("liger_entries").ENTRIES
+    table = importlib.import_module("liger_entries")
     alarms = 0
-    for name, entry in chosen(entries, options):
+    for name, entry in chosen(table.ENTRIES, options):
         for dtype in options.dtype:
             outcome, said = ours(options, dtype=dtype, **entry)
-            alarms += outcome != "pass"
+            alarms += outcome != "pass" and name not in table.REAL_FAULTS
             if outcome == "pass":
                 said = "\n".join([f"{said['samples']} calls, speedup {said.get('speedup')}", *said["warnings"]])
             print(f"{name} {dtype}: {outcome}, {said}")

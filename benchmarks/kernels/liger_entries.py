@@ -1,7 +1,29 @@
 """Entries of the check `function` for the kernels of liger-kernel, with references in plain torch."""
 
+import os
+
+import numpy
 import torch
+import torch.distributed.tensor  # liger-kernel uses it without importing it.
+import triton.language as tl
 from torch.nn import functional
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+convert = interpreter._implicit_cvt
+
+
+def convert_floats_too(argument):
+    if isinstance(argument, float):
+        return tl.tensor(interpreter.TensorHandle(numpy.array([argument], numpy.float32), tl.float32), tl.float32)
+    return convert(argument)
+
+
+if INTERPRETED:  # The interpreter leaves a float argument as Python's, and lacks the GPU's math library.
+    interpreter._implicit_cvt = convert_floats_too
+    libdevice.rsqrt = lambda x: tl.rsqrt(x)
+    libdevice.tanh = lambda x: 2 / (1 + tl.exp(-2 * x)) - 1
 
 ROWS = {"shape": ["rows", "width"]}
 WEIGHT = {"shape": ["width"]}
@@ -139,3 +161,16 @@ ENTRIES = {
     "jsd": entry("jsd:LigerJSD", jsd, LOGS, LOGS | {"grad": False}),
     "embedding": entry("experimental.embedding:LigerEmbedding", embedding, {"shape": ["vocab", "width"]}, TARGET),
 }
+if INTERPRETED:
+    del ENTRIES["dyt"]  # It uses `autotune`, which needs a GPU.
+
+# These fail in 0.8.0 and 0.8.2, and rightly so, as their reproducers show. The losses give wrong gradients for
+# transposed inputs, and rope is wrong for one token of a contiguous query. Each is run again without that case.
+REAL_FAULTS = {
+    **{
+        name: {"layouts": "contiguous"}
+        for name in ("linear_cross_entropy_mean", "cross_entropy_none", "cross_entropy_mean")
+    },
+    "rope": {"sizes": {"half": [8, 20, 32, 64], "length": [2, 7, 65]}},
+}
+ENTRIES |= {f"{name}_without_its_fault": ENTRIES[name] | change for name, change in REAL_FAULTS.items()}

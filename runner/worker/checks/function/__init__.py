@@ -19,7 +19,7 @@ from runner.core.contract import Context, Skip, Values, check
 from runner.core.process.known_failure import doing
 from runner.worker.checks.function import first_call
 from runner.worker.checks.function.allocations import GuardedAllocations
-from runner.worker.checks.function.failure import failure_of
+from runner.worker.checks.function.failure import raise_unless_known
 from runner.worker.checks.function.inputs import Inputs, Sizes
 from runner.worker.checks.function.script import Origin
 from runner.worker.checks.function.shapes import Shapes, describe
@@ -30,6 +30,7 @@ from runner.worker.checks.kernels.layouts import EXPANDED
 from runner.worker.checks.kernels.table import STRIDED
 from runner.worker.pytorch.dtypes import PRECISIONS
 
+MOVED_AXES = {"channels-last": 3, "heads-inside": 4}  # These layouts need a tensor with so many axes.
 MAX_LISTED = 3  # A warning describes this many calls, and the values have them all.
 
 
@@ -41,6 +42,7 @@ def function(
     reference: Named,
     inputs: list[Any] | dict[str, Any],
     sizes: dict[str, list[int]] | None,
+    layouts: str,
     mutates: list[str],
     imports: list[str],
     path: list[str],
@@ -62,13 +64,13 @@ def function(
     with backend.float32(fast=dtype == "tf32"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=RuntimeWarning)  # numpy computes for Triton's interpreter
         base = _find_base(ctx, subject, shapes, trials)
-        for trial in _plan(subject, shapes, trials, base):
+        for trial in _plan(subject, shapes, trials, base, strided=layouts == "all"):
             if mismatch := trials.attempt(trial):
                 _report(ctx, trials)
-                raise failure_of(ctx, subject, trials, shapes, mismatch, origin)
+                raise_unless_known(ctx, subject, trials, shapes, mismatch, origin)
         _report(ctx, trials)
         _require_verified(subject, shapes, trials, base)
-        _warn(ctx, subject, trials)
+        _warn(ctx, trials)
         if not subject.interpreted:
             _report_speed(ctx, subject, trials)
     doing("")
@@ -110,7 +112,7 @@ def _require_sound_interpreter(subject: Subject, calls: first_call.Calls) -> Non
         )
 
 
-def _plan(subject: Subject, shapes: Shapes, trials: Trials, base: Sizes) -> Iterator[Trial]:
+def _plan(subject: Subject, shapes: Shapes, trials: Trials, base: Sizes, strided: bool) -> Iterator[Trial]:
     """Yields the trials. The later ones depend on which of the earlier ones have passed."""
     tensors, is_half = subject.inputs.tensors, subject.precision.dtype.itemsize == 2
     yield Trial(base, again=True)
@@ -118,14 +120,12 @@ def _plan(subject: Subject, shapes: Shapes, trials: Trials, base: Sizes) -> Iter
         yield Trial(base, backward=False, again=True)
     yield from map(Trial, shapes.around(base))
 
-    most_axes = max(len(tensor.shape) for tensor in tensors)
-    for layout in STRIDED:
-        yield Trial(base, layout)
-        if len(tensors) > 1 or subject.differentiable:  # The function may refuse the layout of only some inputs.
-            yield from (Trial(base, f"{layout} first"), Trial(base, f"{layout} rest"))
-    yield from (
-        Trial(base, layout) for layout, axes in (("channels-last", 3), ("heads-inside", 4)) if most_axes >= axes
-    )
+    if strided:
+        # The function may refuse a layout for only some of its inputs.
+        suffixes = ("", " first", " rest") if len(tensors) > 1 or subject.differentiable else ("",)
+        yield from (Trial(base, layout + suffix) for layout in STRIDED for suffix in suffixes)
+        most_axes = max(len(tensor.shape) for tensor in tensors)
+        yield from (Trial(base, layout) for layout, axes in MOVED_AXES.items() if most_axes >= axes)
     if subject.differentiable:
         yield from (Trial(base, layout) for layout in EXPANDED)
 
@@ -168,10 +168,10 @@ def _require_verified(subject: Subject, shapes: Shapes, trials: Trials, base: Si
         raise Skip("inconclusive: the reference gives nothing but zeros for these inputs; give them a `range`")
 
 
-def _warn(ctx: Context, subject: Subject, trials: Trials) -> None:
+def _warn(ctx: Context, trials: Trials) -> None:
     headings = {
         "calls were not compared": trials.refused,
-        f"results are off, but so is the reference if each step is rounded to {subject.precision.name}": trials.excused,
+        "results are off by what a tie, rounding or one of torch's own ops explains": trials.excused,
     }
     for heading, calls in headings.items():
         if calls:

@@ -20,10 +20,27 @@ MAX_NEIGHBOURS = 16
 CLEAR_FAILURE = 2  # Smaller sizes count if they fail by this many times the limit, as a reproducer needs a margin.
 
 
-def failure_of(
+def raise_unless_known(
+    ctx: Context, subject: Subject, trials: Trials, shapes: Shapes, mismatch: Mismatch, origin: Origin | None
+) -> None:
+    """Raises the failure of the case, unless the error is one that torch is known to have.
+
+    `origin` says how a reproducer imports the two functions.
+    """
+    lines = _describe(subject, mismatch)
+    with explaining("\n".join(lines), failing_sizes=mismatch.trial.sizes):
+        checker = trials.check_ops(mismatch)
+        if trials.excuse_if_torchs(mismatch, checker):
+            return
+    if checker.faults:
+        lines += ["an op is wrong on its own inputs:", *checker.faults[0].lines(), *checker.report_faults(ctx)]
+        raise Failure("\n".join(lines))
+    raise _failure_of_kernel(ctx, subject, trials, shapes, mismatch, origin)
+
+
+def _failure_of_kernel(
     ctx: Context, subject: Subject, trials: Trials, shapes: Shapes, mismatch: Mismatch, origin: Origin | None
 ) -> Failure:
-    """Returns the failure of the case, and reports its values. `origin` says how a script imports the functions."""
     ctx.report(blame=Blame.KERNEL.value, library=subject.library, failing_sizes=mismatch.trial.sizes)
     deadline = time.monotonic() + min(SEARCH_SECONDS, ctx.time_left() / 2)
 
@@ -58,7 +75,7 @@ def failure_of(
             path.parent.mkdir()
             path.write_text(script_for(subject, mismatch, origin, ctx.backend.device), encoding="utf-8")
             ctx.report(**{SAVED_CALL: {"path": str(path), "error": None}})
-    lines.append(f"blame kernel: {subject.name} of the library {subject.library} differs from its reference")
+    lines.append(f"blame kernel: the fault is in {subject.library}, as no op of torch's is wrong in this call")
     return Failure("\n".join([*_describe(subject, mismatch), *lines]), trouble=Trouble.MODEL)
 
 

@@ -1,8 +1,8 @@
 """Runs the user's reference in float64 for one trial, and judges the function's results by the limits of the sweep."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -26,8 +26,12 @@ from runner.worker.verify.op import Results
 ERROR_NEAR_ZERO = 2.0**-23
 # A result is verified if its limits would not accept the right result times this.
 WRONG_FACTOR = 1.25
-# The reference is run with real roundings this many times at most. They explain an error of up to twice their own.
-ROUNDED_RUNS, ROUNDED_MARGIN = 12, 2
+# A result is ill-conditioned if it moves this many times as far as the values that it is made from.
+ILL_CONDITIONED_SHIFT = 8
+# The reference is run on this many grids of rounded values, and with this many ways of breaking ties.
+GRIDS, TIE_BREAKS = 6, 8
+TIE_ROUNDINGS = 2  # Values this close are tied, as a step that only the function has may change their order.
+ROUNDED_MARGIN = 2  # Such a run explains an error of up to this many times its own.
 
 
 class FunctionReference(SampleReference):
@@ -42,6 +46,8 @@ class FunctionReference(SampleReference):
         backward = trial.backward and bool(subject.differentiable)
         op = Op(subject.name, self._call_function, backward=backward, reference=self._call_reference)
         sample = Sample(*(tensor.operand(trial.sizes) for tensor in tensors), sizes=trial.sizes)
+        if trial.values == "level":
+            self.upstream_values = "level"
         expanded = trial.layout if trial.layout in EXPANDED else ""
         super().__init__(op, sample, trial.values, dtype, seed, expanded, arithmetic)
         # A function may return float32, and yet round its steps to the dtype of its inputs.
@@ -70,22 +76,38 @@ class FunctionReference(SampleReference):
             return bool(expected.any())
         return not self.judge(name, (expected * WRONG_FACTOR).to(dtype)).ok
 
-    def rounding_explains(self, name: str, actual: Tensor) -> bool:
-        """Returns whether the reference fails too, and by about as much, if each of its steps is rounded to the dtype.
+    def applies_to(self, name: str) -> bool:
+        """Returns whether this result is to be judged. Nearly equal values are meant for sums alone.
 
-        The limits assume that a result moves smoothly. That is not so where a rounding breaks a tie or crosses a kink,
-        or where a step leaves the range of fp16.
+        A norm, or the gradient of a softmax, would have little but rounding left of them.
+        """
+        result = self.results.get(name)
+        if self.values != "level" or result is None or not result.is_floating_point() or not result.numel():
+            return True
+        if name.startswith("gradient") and all(result.numel() >= each.numel() for each in self.upstream.values()):
+            return False
+        size = float(finite(result).square().mean().sqrt())
+        return next(self.sensitivities(name, self.inner_roundoff)).rms < ILL_CONDITIONED_SHIFT * size
+
+    def rounding_explains(self, name: str, actual: Tensor, measure: Measure) -> bool:
+        """Returns whether the reference is about as far off if its steps are rounded, or its ties broken otherwise.
+
+        The limits assume that a result moves smoothly. That is not so at a tie or a kink, or where a step leaves the
+        range of fp16. On ordinary values the reference must then fail too. On extreme ones it must come near that.
         """
         expected = self.results.get(name)
         if expected is None or expected.shape != actual.shape:
             return False
+        runs = (results[name] for results in self._rounded_runs() if name in results)
+        others = (other.to(actual.dtype) for other in runs if other.shape == expected.shape)
+        if not expected.is_floating_point():  # Each wrong integer must be one that some run changes.
+            return not reduce(lambda wrong, other: wrong & (other == expected), others, actual != expected).any()
         error = _distance(actual, expected)
-        for results in self._rounded_runs():
-            if name in results and results[name].shape == expected.shape:
-                rounded = results[name].to(actual.dtype)
-                if error <= ROUNDED_MARGIN * _distance(rounded, expected) and not self.judge(name, rounded).ok:
-                    return True
-        return False
+        needed = 1 if self.values == "unit" else min(1, measure.severity / ROUNDED_MARGIN)
+        return any(
+            error <= ROUNDED_MARGIN * _distance(other, expected) and self.judge(name, other).severity > needed
+            for other in others
+        )
 
     def _expected_dtype(self, name: str) -> torch.dtype:
         return self._due
@@ -113,27 +135,30 @@ class FunctionReference(SampleReference):
         return _as_returned(outputs)
 
     def _rounded_runs(self) -> Iterator[Results]:
-        for draw in range(ROUNDED_RUNS):
-            if draw == len(self._rounded):
+        """Yields the results of each run, which all results of the trial share. The first rounds as torch does."""
+        runs = [partial(self._run_on_grid, 2 ** (grid / GRIDS - round(grid / GRIDS))) for grid in range(GRIDS)]
+        runs += [partial(self._run_without_ties, seed, sign) for seed in range(TIE_BREAKS) for sign in (1, -1)]
+        for number, run in enumerate(runs):
+            if number == len(self._rounded):
                 self._rounded.append({})
                 with suppress(Exception):  # An overflow may make the reference raise.
-                    self._rounded[draw] = self._run_rounded(draw)
-            yield self._rounded[draw]
+                    self._rounded[number] = run()
+            yield self._rounded[number]
 
-    def _run_rounded(self, draw: int) -> Results:
-        """The first run rounds as eager torch does. The others shift the grid, and half of them break the ties."""
-        generator = torch.Generator().manual_seed(draw)
-        scale = 2 ** (float(torch.rand((), generator=generator)) - 0.5) if draw else 1
-        operands: Sequence[Tensor] = self.operands
-        if draw % 2:
-            amount = max(self.inner_roundoff, 4 * ERROR_NEAR_ZERO)
-            operands = [
-                operand * torch.empty_like(operand).uniform_(1 - amount, 1 + amount, generator=generator)
-                if tensor.is_free or "range" in tensor.spec
-                else operand
-                for tensor, operand in zip(self._subject.inputs.tensors, operands, strict=True)
-            ]
-        with self.around_run(), LocalOps(partial(_run_and_round, self._coarsest, scale)):
+    def _run_on_grid(self, scale: float) -> Results:
+        # In this order the steps inside the definition of a fused op are rounded too.
+        with LocalOps(partial(_run_and_round, self._coarsest, scale)), self.around_run():
+            return self.run()
+
+    def _run_without_ties(self, seed: int, sign: int) -> Results:
+        """Moves the random operands a little. With the other `sign`, each tie is broken the other way."""
+        generator, operands = torch.Generator().manual_seed(seed), list(self.operands)
+        amount = TIE_ROUNDINGS * max(self.inner_roundoff, 2 * ERROR_NEAR_ZERO)  # float32 sums lose several roundings
+        for at, tensor in enumerate(self._subject.inputs.tensors):
+            if tensor.is_float and not tensor.spec.keys() & {"fill", "int", "lengths", "values"}:
+                noise = torch.empty_like(operands[at]).uniform_(-amount, amount, generator=generator)
+                operands[at] = operands[at] + sign * noise * (finite(operands[at]).abs() + ERROR_NEAR_ZERO**4)
+        with self.around_run():
             return self._run(operands, self.upstream)
 
 

@@ -1,5 +1,6 @@
 """Runs one trial on the target and judges it, and keeps count of what the trials have verified."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,12 +17,18 @@ from runner.worker.checks.kernels.device_run import DeviceRun
 from runner.worker.checks.kernels.layouts import PlacedOperand
 from runner.worker.pytorch.compat import storage_key
 from runner.worker.pytorch.device_errors import trouble_of
+from runner.worker.pytorch.modes import Ops
+from runner.worker.verify.checker import OpChecker, known_excuses, platform_of
 from runner.worker.verify.compare import Measure, defect, same_bits, worst
 from runner.worker.verify.op import Results
+from runner.worker.verify.references import by_definition
 
 
 class Refused(Exception):
-    """The trial cannot be judged, as the function or its reference does not take these inputs."""
+    """The trial cannot be judged, as the function or its reference does not take these inputs.
+
+    It has no message if these are values of our own choice that do not suit the reference, which is not worth a report.
+    """
 
 
 class FunctionRun(DeviceRun):
@@ -78,8 +85,47 @@ class Trials:
             run, reference, defects = self._launch(trial)
             return self._judge(trial, run, reference, defects)
         except Refused as refusal:
-            self.refused[str(trial)] = str(refusal)
+            if str(refusal):
+                self.refused[str(trial)] = str(refusal)
             return None
+
+    def check_ops(self, mismatch: Mismatch) -> OpChecker:
+        """Runs a failed trial again, and holds each op of torch's that the function uses against float64."""
+        backend = self._ctx.backend
+        checker = OpChecker(
+            lambda device: device.type == backend.device.type,
+            backend.arithmetic_in(self._subject.precision),
+            every=True,
+            excuses=lambda found: known_excuses(platform_of(backend), found.finding),
+        )
+        with suppress(Exception), GuardedAllocations().active(), checker:
+            FunctionRun(backend, mismatch.reference, mismatch.trial.layout).launch()
+        return checker
+
+    def excuse_if_torchs(self, mismatch: Mismatch, checker: OpChecker) -> bool:
+        """Returns whether all of the error arises in ops of torch's that the checker has accepted, and notes it if so.
+
+        The trial must pass once those ops are computed by their definitions. It must also repeat bit for bit under a
+        mode that changes nothing, as any mode keeps `torch.compile` from compiling.
+        """
+        trial, reference = mismatch.trial, mismatch.reference
+        if checker.faults or not mismatch.measures.keys() <= mismatch.results.keys():
+            return False
+        control, exact = (FunctionRun(self._ctx.backend, reference, trial.layout) for _ in range(2))
+        try:
+            for run, mode in ((control, Ops()), (exact, Ops(by_definition))):
+                with GuardedAllocations().active(), mode:
+                    run.launch()
+            control.read()
+            repeats = all(same_bits(control.results[name], mismatch.results[name]) for name in mismatch.measures)
+        except Exception:
+            return False
+        if not repeats or exact.backward_error or self._judge(trial, exact, reference, {}):
+            return False
+        why = next((why for _, why in checker.excused), "it arises in an op of torch's, within that op's limits")
+        for name, measure in mismatch.measures.items():
+            self.excused[f"{trial}: {self._subject.label(name)}"] = f"{measure} ({why})"
+        return True
 
     def announce(self, trial: Trial) -> None:
         self._ctx.progress(str(trial))
@@ -144,7 +190,8 @@ class Trials:
             raise CannotCheck(f"the reference overwrites {subject.label(min(unlisted))}; list it under `mutates`")
         has_nan = any(tensor.isnan().any() for tensor in reference.operands)
         if not has_nan and any(result.isnan().any() for result in reference.results.values()):
-            raise Refused("the reference gives NaN; give each input a `range` in which it is defined")
+            advice = "the reference gives NaN; give each input a `range` in which it is defined"
+            raise Refused(advice if trial.values == "unit" else "")
         return reference
 
     @trusted()
@@ -157,12 +204,13 @@ class Trials:
         for name, measure in (run.measures() | defects).items():
             actual, expected = run.results.get(name), reference.results.get(name)
             is_zero = expected is not None and not expected.any()
-            if name in scratch or (is_zero and actual is None and name.startswith("gradient")):
+            needless = is_zero and actual is None and name.startswith("gradient")
+            if name in scratch or needless or not reference.applies_to(name):
                 continue
             if measure.ok:
                 self.closest = worst(self.closest, measure)
                 self._note_verified(name, reference, actual)
-            elif actual is not None and not measure.flaw and reference.rounding_explains(name, actual):
+            elif actual is not None and not measure.flaw and reference.rounding_explains(name, actual, measure):
                 self.excused[f"{trial}: {self._subject.label(name)}"] = str(measure)
                 self.verified.setdefault(name, False)
             else:

@@ -36,4 +36,4 @@ class SampleCall:
         leaves = list(self._leaves.values())
         found = torch.autograd.grad(outputs, leaves, [upstream[name] for name in names], allow_unused=True)
         pairs = zip(self._leaves, found, strict=True)
-        return {f"gradient of operand {position}": gradient for position, gradient in pairs if gradient is not None}
+        return {f"gradient of operand {at}": gradient.detach() for at, gradient in pairs if gradient is not None}

@@ -29,6 +29,8 @@ class SampleReference(OpReference):
     If `expanded` names one of the EXPANDED layouts, the upstream gradient repeats its values, as that of a sum does.
     """
 
+    upstream_values = "nonzero"  # the range of the upstream gradients
+
     def __init__(
         self,
         op: Op,
@@ -124,7 +126,7 @@ class SampleReference(OpReference):
         call = SampleCall(self.op.reference or self.op.call, self.sample, copies, self.op.backward)
         for name, output in call.differentiable.items():
             if name not in upstream:
-                drawn = self._operand_generator.draw(Operand(tuple(output.shape), "nonzero"))
+                drawn = self._operand_generator.draw(Operand(tuple(output.shape), self.upstream_values))
                 upstream[name] = stored_part(drawn, self.expanded).expand_as(drawn) if self.expanded else drawn
         gradients = call.gradients({name: upstream[name].clone() for name in call.differentiable})
         return call.outputs | gradients | {f"operand {position}": copy for position, copy in enumerate(copies)}
