@@ -86,8 +86,8 @@ def liger(options):
     table = importlib.import_module("liger_entries")
     alarms = 0
     for name, entry in chosen(table.ENTRIES, options):
-        for dtype in options.dtype:
-            outcome, said = ours(options, dtype=dtype, **entry)
+        for dtype in [entry["dtype"]] if "dtype" in entry else options.dtype:
+            outcome, said = ours(options, **entry | {"dtype": dtype})
             alarms += outcome != "pass" and name not in table.REAL_FAULTS
             if outcome == "pass":
                 said = "\n".join([f"{said['samples']} calls, speedup {said.get('speedup')}", *said["warnings"]])

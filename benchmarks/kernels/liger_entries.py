@@ -164,13 +164,18 @@ ENTRIES = {
 if INTERPRETED:
     del ENTRIES["dyt"]  # It uses `autotune`, which needs a GPU.
 
-# These fail in 0.8.0 and 0.8.2, and rightly so, as their reproducers show. The losses give wrong gradients for
-# transposed inputs, and rope is wrong for one token of a contiguous query. Each is run again without that case.
+# These fail in 0.8.0 and 0.8.2, and rightly so. Each is run again without the case that shows its fault.
+# - The losses give wrong gradients for transposed inputs.
+# - `rope` is wrong for one token of a contiguous query.
+# - `group_norm` sums in the dtype of its input, and takes the variance as a difference that cancels in a small group.
+# - `poly_norm` cubes its input in fp16, which overflows from 41 on.
 REAL_FAULTS = {
     **{
         name: {"layouts": "contiguous"}
         for name in ("linear_cross_entropy_mean", "cross_entropy_none", "cross_entropy_mean")
     },
+    "group_norm": {"sizes": {"width": [16, 67, 257]}, "dtype": "fp32"},
+    "poly_norm": {"dtype": "fp32"},
     "rope": {"sizes": {"half": [8, 20, 32, 64], "length": [2, 7, 65]}},
 }
 ENTRIES |= {f"{name}_without_its_fault": ENTRIES[name] | change for name, change in REAL_FAULTS.items()}

@@ -3,7 +3,7 @@
 inputs.py, shapes.py    the arguments, and the sizes that their named axes take
 subject.py              the function with its reference, and the description of one call, which is a trial
 first_call.py           finds what has a gradient, and whether the reference is independent of the function
-trials.py               runs and judges a trial, with reference.py and allocations.py
+trials.py               runs and judges a trial, with reference.py, rounding.py and allocations.py
 failure.py, script.py   shrink a mismatch, and write its reproducer
 speed.py                times the two
 """
@@ -94,10 +94,16 @@ def _find_base(ctx: Context, subject: Subject, shapes: Shapes, trials: Trials) -
                 continue
             finally:
                 _require_sound_interpreter(subject, calls)
-            if not grad:
-                ctx.warn(f"no gradient is verified: {refusals[-1]}")
             first_call.require_independent(subject, calls, sizes, ctx.seed)
-            trials.dtypes = first_call.native_dtypes(subject, device, sizes, ctx.seed)
+            subject.dtypes = first_call.native_dtypes(subject, device, sizes, ctx.seed)
+            wanted = any(tensor.operand(sizes).gradient for tensor in subject.inputs.tensors)
+            if (
+                wanted
+                and not subject.differentiable
+                and any(each.is_floating_point for each in subject.dtypes.values())
+            ):
+                why = "its result has none" if grad else refusals[-1]
+                ctx.warn(f"no gradient is verified: {why}; if that is meant, give the inputs `grad: false`")
             return sizes
     raise Skip(f"inconclusive: {subject.name} refuses every shape that was tried; {refusals[0]}")
 
@@ -165,7 +171,7 @@ def _require_verified(subject: Subject, shapes: Shapes, trials: Trials, base: Si
             "would pass too; give the inputs a `range`, or `grad: false` if a gradient is zero by design"
         )
     if all(name.startswith("gradient") for name in trials.verified):
-        raise Skip("inconclusive: the reference gives nothing but zeros for these inputs; give them a `range`")
+        raise Skip("inconclusive: the reference gives no tensor, or only zeros; give the inputs a `range`")
 
 
 def _warn(ctx: Context, trials: Trials) -> None:

@@ -13,9 +13,14 @@ from runner.worker.checks.function.script import Origin, script_for
 from runner.worker.checks.function.shapes import Shapes, describe
 from runner.worker.checks.function.subject import Subject, Trial
 from runner.worker.checks.function.trials import Mismatch, Trials
+from runner.worker.pytorch.dtypes import PRECISIONS
 from runner.worker.verify.compare import worst
 
 SEARCH_SECONDS = 60  # The search takes at most this long, and at most half of the time that the case has left.
+TF32 = (
+    "the error is what TF32 explains, which is the default of `tl.dot`: "
+    'pass it input_precision="ieee", or check with `dtype: tf32`'
+)
 MAX_NEIGHBOURS = 16
 CLEAR_FAILURE = 2  # Smaller sizes count if they fail by this many times the limit, as a reproducer needs a margin.
 
@@ -60,9 +65,15 @@ def _failure_of_kernel(
         near = shapes.near(trial.sizes)[:MAX_NEIGHBOURS]
         if sizes := next((sizes for sizes in near if passes(replace(trial, sizes=sizes))), None):
             ctx.report(passing_sizes=sizes)
-            lines.append(f"these are the smallest sizes that fail; the nearest that pass are {describe(sizes)}")
+            lines.append(
+                f"these are the smallest sizes that were seen to fail; the nearest that pass are {describe(sizes)}"
+            )
         elif near:
-            lines.append("these are the smallest sizes that fail; none near them was seen to pass")
+            lines.append("these are the smallest sizes that were seen to fail; none near them was seen to pass")
+        if subject.precision.name == "fp32" and ctx.backend.native("tf32"):
+            in_tf32 = Trials(ctx, replace(subject, precision=PRECISIONS["tf32"]))
+            if not in_tf32.attempt(trial) and in_tf32.passed:
+                lines.append(TF32)
         if passes(trial):
             lines.append("the same call passed when it was repeated, which points to a race or to unwritten memory")
 
@@ -75,7 +86,7 @@ def _failure_of_kernel(
             path.parent.mkdir()
             path.write_text(script_for(subject, mismatch, origin, ctx.backend.device), encoding="utf-8")
             ctx.report(**{SAVED_CALL: {"path": str(path), "error": None}})
-    lines.append(f"blame kernel: the fault is in {subject.library}, as no op of torch's is wrong in this call")
+    lines.append(f"blame kernel: the fault is in {subject.library}, not in an op of torch's")
     return Failure("\n".join([*_describe(subject, mismatch), *lines]), trouble=Trouble.MODEL)
 
 

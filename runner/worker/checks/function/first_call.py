@@ -5,13 +5,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from runner.core.contract import Skip
+from runner.core.resources import PACKAGE
 from runner.worker.checks.function.inputs import Sizes
 from runner.worker.checks.function.subject import Function, Subject
 from runner.worker.checks.kernels.layouts import place
@@ -31,7 +32,8 @@ NO_FORMULA = "no autograd formula was registered"
 class Calls:
     """What some code has run that is not torch's own."""
 
-    python: set[CodeType] = field(default_factory=set)
+    wanted: Function | None = None
+    ran_wanted: bool = False
     kernels: dict[object, str] = field(default_factory=dict)  # autograd Functions and native functions, with names
     triton: str = ""  # the name of a Triton kernel
     interpreted: bool = False
@@ -47,12 +49,12 @@ class Calls:
 
     def _note(self, frame: FrameType, event: str, called: Any) -> None:
         code = frame.f_code
+        self.ran_wanted |= event == "call" and _is_frame_of(self.wanted, frame)
         if event == "c_call":
             package = str(called.__module__ or "torch").partition(".")[0]
             if package not in sys.stdlib_module_names and package not in ("torch", "numpy"):
                 self.kernels[called] = f"{called.__module__}.{called.__name__}"
-        elif event == "call" and not code.co_filename.startswith((TORCH_FOLDER, __file__.rpartition("first_call")[0])):
-            self.python.add(code)
+        elif event == "call" and not code.co_filename.startswith((TORCH_FOLDER, str(PACKAGE))):
             module = str(frame.f_globals.get("__name__"))
             if code.co_name == "run" and module in ("triton.runtime.jit", "triton.runtime.interpreter"):
                 self.triton = getattr(frame.f_locals.get("self"), "__name__", "unnamed")
@@ -101,7 +103,7 @@ def native_dtypes(subject: Subject, device: torch.device, sizes: Sizes, seed: in
 
 def require_independent(subject: Subject, of_function: Calls, sizes: Sizes, seed: int) -> None:
     """Raises Skip if the reference runs the very code that is under test, or another kernel than torch's own."""
-    calls, shared = Calls(), []
+    calls, shared = Calls(subject.function), []
 
     def note_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.namespace not in TORCH_NAMESPACES:
@@ -112,7 +114,7 @@ def require_independent(subject: Subject, of_function: Calls, sizes: Sizes, seed
     operands = [operand.double() if operand.is_floating_point() else operand for operand in operands]
     with suppress(Exception), Ops(note_op), float64_functions(), calls.noting():  # The trials report its errors.
         subject.outputs_of(subject.reference, operands, sizes)
-    if subject.function == subject.reference or _code_of(subject.function) in calls.python:
+    if subject.function == subject.reference or calls.ran_wanted:
         shared.append(subject.name)
     if calls.triton:
         shared.append(f"the Triton kernel {calls.triton}")
@@ -124,6 +126,9 @@ def require_independent(subject: Subject, of_function: Calls, sizes: Sizes, seed
         )
 
 
-def _code_of(function: Function) -> CodeType | None:
-    """Returns the code of a function, unless others may have the same, as those that one decorator made do."""
-    return None if getattr(function, "__closure__", None) else getattr(function, "__code__", None)
+def _is_frame_of(function: Function | None, frame: FrameType) -> bool:
+    """All the functions that one decorator has made share their code, and differ only in their closures."""
+    if not isinstance(function, FunctionType) or frame.f_code is not function.__code__:
+        return False
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return all(frame.f_locals.get(name) is cell.cell_contents for name, cell in cells)

@@ -79,7 +79,7 @@ def script_for(subject: Subject, mismatch: Mismatch, origin: Origin, device: tor
         "tf32": subject.precision.name == "tf32",
         "scratch": [tensors[at].name for at in scratch],
         "dtypes": {
-            _label(subject, name): reference.dtypes.get(name, reference.dtype)
+            _label(subject, name): subject.dtypes.get(name, reference.dtype)
             for name, measure in mismatch.measures.items()
             if measure.flaw == "dtype"
         },

@@ -1,6 +1,7 @@
 """The function under test with its reference and its inputs, and the description of one call of it."""
 
 import pkgutil
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -62,9 +63,10 @@ class Subject:
     inputs: Inputs
     mutable: set[int]  # the positions of the tensors that `mutates` lists
     precision: Precision
-    # The first call finds these out: the outputs that have a gradient, and whether Triton only interprets the kernels.
-    differentiable: set[str] = field(default_factory=set)
-    interpreted: bool = False
+    # The first call finds out the rest.
+    differentiable: set[str] = field(default_factory=set)  # the function's outputs that have a gradient
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # of the reference's outputs, in the case's dtype
+    interpreted: bool = False  # whether Triton only interprets the kernels
 
     @property
     def library(self) -> str:
@@ -104,9 +106,7 @@ def _in_order(returned: Any) -> Any:
 def resolve(named: Named, folders: Sequence[str], imports: Sequence[str] = ()) -> tuple[Function, str]:
     """Returns a function and its name, after importing the modules `imports`."""
     if not isinstance(named, dict):
-        owner = getattr(named, "__self__", None)  # The `apply` of an autograd Function is torch's own.
-        home = owner if isinstance(owner, type) else named
-        return named, f"{getattr(home, '__module__', '')}:{getattr(home, '__qualname__', type(named).__name__)}"
+        return named, _name_of(named)
     name = named["import"]
     make_importable([*folders, *named["path"]], name)
     try:
@@ -122,3 +122,12 @@ def resolve(named: Named, folders: Sequence[str], imports: Sequence[str] = ()) -
     if isinstance(found, type) or not callable(found):
         raise CannotCheck(f"{name} is no function; for an autograd Function, write {name}.apply")
     return found, name
+
+
+def _name_of(function: Function) -> str:
+    function = getattr(function, "func", function)  # as in a `partial`
+    if type(function).__module__.startswith("torch.") and (op := re.search(r"\w+(::|\.)\w+", str(function))):
+        return op[0].replace(".", "::")  # An op prints as `mine.rms`, and its definition as `<CustomOpDef(mine::rms)>`.
+    owner = getattr(function, "__self__", None)  # The `apply` of an autograd Function is torch's own.
+    home = owner if isinstance(owner, type) else function
+    return f"{getattr(home, '__module__', '')}:{getattr(home, '__qualname__', type(function).__name__)}"

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from runner.core.contract import CannotCheck, Context, Failure
@@ -12,6 +11,7 @@ from runner.core.reasons.trouble import Trouble
 from runner.core.trusted import trusted
 from runner.worker.checks.function.allocations import GuardedAllocations
 from runner.worker.checks.function.reference import FunctionReference
+from runner.worker.checks.function.rounding import explained_by_rounding
 from runner.worker.checks.function.subject import Subject, Trial
 from runner.worker.checks.kernels.device_run import DeviceRun
 from runner.worker.checks.kernels.layouts import PlacedOperand
@@ -19,7 +19,7 @@ from runner.worker.pytorch.compat import storage_key
 from runner.worker.pytorch.device_errors import trouble_of
 from runner.worker.pytorch.modes import Ops
 from runner.worker.verify.checker import OpChecker, known_excuses, platform_of
-from runner.worker.verify.compare import Measure, defect, same_bits, worst
+from runner.worker.verify.compare import Measure, defect, same_bits, within, worst
 from runner.worker.verify.op import Results
 from runner.worker.verify.references import by_definition
 
@@ -70,12 +70,11 @@ class Mismatch:
 class Trials:
     def __init__(self, ctx: Context, subject: Subject) -> None:
         self._ctx, self._subject = ctx, subject
-        self.dtypes: dict[str, torch.dtype] = {}  # of the reference's outputs
         self.passed: list[Trial] = []
         self.refused: dict[str, str] = {}
         self.excused: dict[str, str] = {}
         self.verified: dict[str, bool] = {}  # for each result that is not always zero, whether some trial has proved it
-        self.closest = worst()
+        self.closest = within("nothing", 0, 0)
 
     def attempt(self, trial: Trial) -> Mismatch | None:
         """Runs a trial and counts it. Returns its mismatch, or None if it passed or was refused."""
@@ -181,7 +180,7 @@ class Trials:
         subject = self._subject
         arithmetic = self._ctx.backend.arithmetic_in(subject.precision)
         try:
-            reference = FunctionReference(subject, trial, self._ctx.seed, arithmetic, self.dtypes)
+            reference = FunctionReference(subject, trial, self._ctx.seed, arithmetic)
         except Exception as error:
             raise self.refusal(trial, error, "the reference") from None
         if any(result.is_complex() for result in reference.results.values()):
@@ -210,11 +209,11 @@ class Trials:
             if measure.ok:
                 self.closest = worst(self.closest, measure)
                 self._note_verified(name, reference, actual)
-            elif actual is not None and not measure.flaw and reference.rounding_explains(name, actual, measure):
-                self.excused[f"{trial}: {self._subject.label(name)}"] = str(measure)
-                self.verified.setdefault(name, False)
             else:
                 wrong[name] = measure
+        for name in sorted(explained_by_rounding(reference, run.results, wrong)):
+            self.excused[f"{trial}: {self._subject.label(name)}"] = str(wrong.pop(name))
+            self.verified.setdefault(name, False)
         if wrong:
             return Mismatch(trial, reference, run.results, wrong)
         self.passed.append(trial)

@@ -75,8 +75,8 @@ class SampleReference(OpReference):
         if name not in self.results:
             return defect("there should be no such result")
         expected = self.results[name]
-        if actual.dtype != self._expected_dtype(name) and actual.shape == expected.shape:
-            return defect(f"dtype {actual.dtype}, expected {self._expected_dtype(name)}", "dtype")
+        if actual.dtype not in self._allowed_dtypes(name) and actual.shape == expected.shape:
+            return defect(f"dtype {actual.dtype}, expected {self._allowed_dtypes(name)[0]}", "dtype")
         if name.startswith("operand") and name not in self.written:
             return measure_exactly(actual, expected, "was only to be read, but ")
         last = self._last_judged.get(name)
@@ -93,7 +93,7 @@ class SampleReference(OpReference):
         expected = self.results.get(name)
         if expected is None or self.op.distribution:
             return None
-        if actual.shape != expected.shape or actual.dtype != self._expected_dtype(name):
+        if actual.shape != expected.shape or actual.dtype not in self._allowed_dtypes(name):
             return None
         typical = [finite(result.double()) for result in self.typical_results(name)]
         norm = max(float(result.norm()) for result in typical)
@@ -114,8 +114,8 @@ class SampleReference(OpReference):
             return measure_exactly(actual, expected)
         return measure_op(self, name, actual)
 
-    def _expected_dtype(self, name: str) -> torch.dtype:
-        return self.dtype if self.results[name].dtype is torch.float64 else self.results[name].dtype
+    def _allowed_dtypes(self, name: str) -> list[torch.dtype]:
+        return [self.dtype if self.results[name].dtype is torch.float64 else self.results[name].dtype]
 
     def _draw_operands(self) -> list[Tensor]:
         return [self._operand_generator.draw(operand, self.values) for operand in self.sample.operands]
