@@ -10,7 +10,7 @@ speed.py                times the two
 
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -28,9 +28,11 @@ from runner.worker.checks.function.subject import Named, Subject, Trial, resolve
 from runner.worker.checks.function.trials import Trials
 from runner.worker.checks.kernels.layouts import EXPANDED
 from runner.worker.checks.kernels.table import STRIDED
+from runner.worker.pytorch.compat import compiler_config
 from runner.worker.pytorch.dtypes import PRECISIONS
 
 MOVED_AXES = {"channels-last": 3, "heads-inside": 4}  # These layouts need a tensor with so many axes.
+MAX_COMPILATIONS = 256
 MAX_LISTED = 3  # A warning describes this many calls, and the values have them all.
 
 
@@ -61,9 +63,11 @@ def function(
     if isinstance(function, dict) and isinstance(reference, dict):
         origin = Origin(name, reference["import"], [*path, *function["path"]], imports)
 
-    with backend.float32(fast=dtype == "tf32"), warnings.catch_warnings():
+    with backend.float32(fast=dtype == "tf32"), warnings.catch_warnings(), ExitStack() as stack:
         warnings.filterwarnings("ignore", category=RuntimeWarning)  # numpy computes for Triton's interpreter
         base = _find_base(ctx, subject, shapes, trials)
+        if subject.compiled:  # Past its limit on recompiling, dynamo would run the function uncompiled.
+            stack.enter_context(compiler_config("dynamo").patch(cache_size_limit=MAX_COMPILATIONS))
         for trial in _plan(subject, shapes, trials, base, strided=layouts == "all"):
             if mismatch := trials.attempt(trial):
                 _report(ctx, trials)
@@ -109,7 +113,7 @@ def _find_base(ctx: Context, subject: Subject, shapes: Shapes, trials: Trials) -
 
 
 def _require_sound_interpreter(subject: Subject, calls: first_call.Calls) -> None:
-    subject.interpreted = calls.interpreted
+    subject.interpreted, subject.compiled = calls.interpreted, calls.compiled
     dtypes = {tensor.dtype or subject.precision.dtype for tensor in subject.inputs.tensors}
     if subject.interpreted and torch.bfloat16 in dtypes:
         raise Skip(

@@ -33,13 +33,14 @@ def raise_unless_known(
     `origin` says how a reproducer imports the two functions.
     """
     lines = _describe(subject, mismatch)
-    with explaining("\n".join(lines), failing_sizes=mismatch.trial.sizes):
-        checker = trials.check_ops(mismatch)
-        if trials.excuse_if_torchs(mismatch, checker):
-            return
-    if checker.faults:
-        lines += ["an op is wrong on its own inputs:", *checker.faults[0].lines(), *checker.report_faults(ctx)]
-        raise Failure("\n".join(lines))
+    if not subject.compiled:  # Under the op checker it would run uncompiled, and stay so.
+        with explaining("\n".join(lines), failing_sizes=mismatch.trial.sizes):
+            checker = trials.check_ops(mismatch)
+            if trials.excuse_if_torchs(mismatch, checker):
+                return
+        if checker.faults:
+            lines += ["an op is wrong on its own inputs:", *checker.faults[0].lines(), *checker.report_faults(ctx)]
+            raise Failure("\n".join(lines))
     raise _failure_of_kernel(ctx, subject, trials, shapes, mismatch, origin)
 
 
@@ -86,7 +87,8 @@ def _failure_of_kernel(
             path.parent.mkdir()
             path.write_text(script_for(subject, mismatch, origin, ctx.backend.device), encoding="utf-8")
             ctx.report(**{SAVED_CALL: {"path": str(path), "error": None}})
-    lines.append(f"blame kernel: the fault is in {subject.library}, not in an op of torch's")
+    elsewhere = "or in what torch.compile makes of it" if subject.compiled else "not in an op of torch's"
+    lines.append(f"blame kernel: the fault is in the code of `{subject.library}`, {elsewhere}")
     return Failure("\n".join([*_describe(subject, mismatch), *lines]), trouble=Trouble.MODEL)
 
 

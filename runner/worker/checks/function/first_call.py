@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -23,6 +24,8 @@ from runner.worker.pytorch.tensors import HOST
 from runner.worker.verify.float64 import float64_functions
 
 TORCH_NAMESPACES = ("aten", "prim", "prims", "profiler")
+# Code from these files runs only for `torch.compile`: that of an FX graph, and AOTAutograd's wrappers.
+COMPILED_CODE = ("<eval_with_key>", str(Path(TORCH_FOLDER, "_functorch", "_aot_autograd")))
 # torch gives these nodes to the results of a custom op that has no backward formula.
 NO_BACKWARD = ("WarnNotImplemented", "NotImplemented")
 NO_FORMULA = "no autograd formula was registered"
@@ -37,6 +40,7 @@ class Calls:
     kernels: dict[object, str] = field(default_factory=dict)  # autograd Functions and native functions, with names
     triton: str = ""  # the name of a Triton kernel
     interpreted: bool = False
+    compiled: bool = False
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -49,6 +53,7 @@ class Calls:
 
     def _note(self, frame: FrameType, event: str, called: Any) -> None:
         code = frame.f_code
+        self.compiled |= code.co_filename.startswith(COMPILED_CODE)
         self.ran_wanted |= event == "call" and _is_frame_of(self.wanted, frame)
         if event == "c_call":
             package = str(called.__module__ or "torch").partition(".")[0]

@@ -4,7 +4,7 @@ import pkgutil
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from importlib import import_module
 from typing import Any
 
@@ -15,6 +15,7 @@ from runner.core.contract import CannotCheck
 from runner.worker.checks.function.inputs import Inputs, Sizes
 from runner.worker.checks.function.shapes import describe
 from runner.worker.models.outputs import select_outputs
+from runner.worker.pytorch.compat import tree_map_only
 from runner.worker.pytorch.dtypes import Precision
 from runner.worker.user_modules import make_importable
 
@@ -67,6 +68,7 @@ class Subject:
     differentiable: set[str] = field(default_factory=set)  # the function's outputs that have a gradient
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # of the reference's outputs, in the case's dtype
     interpreted: bool = False  # whether Triton only interprets the kernels
+    compiled: bool = False  # whether the function uses `torch.compile`
 
     @property
     def library(self) -> str:
@@ -75,7 +77,10 @@ class Subject:
     def outputs_of(self, function: Function, operands: Sequence[Tensor], sizes: Sizes) -> dict[str, Tensor]:
         """Calls the function or its reference, and returns the tensors that it gives, by their positions or keys."""
         operands = [_Alias.apply(operand) if operand.requires_grad else operand for operand in operands]
-        outputs = list(select_outputs(_in_order(self.inputs.arguments(operands, sizes).call(function))).values())
+        returned = _in_order(self.inputs.arguments(operands, sizes).call(function))
+        for kind in (int, float):  # A Python number is compared too.
+            returned = tree_map_only(kind, partial(torch.tensor, device=operands[0].device), returned)
+        outputs = list(select_outputs(returned).values())
         if len(outputs) == 1:
             return {"output": outputs[0]}
         return {f"output {number}": output for number, output in enumerate(outputs)}

@@ -105,7 +105,7 @@ class Trials:
         """Returns whether all of the error arises in ops of torch's that the checker has accepted, and notes it if so.
 
         The trial must pass once those ops are computed by their definitions. It must also repeat bit for bit under a
-        mode that changes nothing, as any mode keeps `torch.compile` from compiling.
+        mode that changes nothing, or a race could pass by chance.
         """
         trial, reference = mismatch.trial, mismatch.reference
         if checker.faults or not mismatch.measures.keys() <= mismatch.results.keys():

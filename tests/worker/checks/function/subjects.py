@@ -261,9 +261,9 @@ def also_in_place(x, weight):
     x.copy_(x * weight)
 
 
-def layer_norm(x, weight):
-    return functional.layer_norm(x, weight.shape, weight)
+def layer_norm(x, bias):
+    return functional.layer_norm(x, bias.shape, None, bias)
 
 
-def layer_norm_by_hand(x, weight):
-    return rms_norm(x - x.mean(-1, keepdim=True), weight, 1e-5)
+def layer_norm_by_hand(x, bias):
+    return rms_norm(x - x.mean(-1, keepdim=True), 1, 1e-5) + bias

@@ -76,7 +76,7 @@ FAULTS = {
 def test_a_planted_fault_fails(fault):
     with pytest.raises(Failure, match=FAULTS[fault]) as failure:
         check(fault)
-    assert "blame kernel: the fault is in tests" in str(failure.value)
+    assert "blame kernel: the fault is in the code of `tests`" in str(failure.value)
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])
@@ -206,8 +206,32 @@ def test_a_wrong_op_of_torchs_gets_the_blame():
 
 
 def test_a_known_fault_of_torch_is_excused():
-    values = check("layer_norm", "layer_norm_by_hand", sizes={"rows": [5, 8192], "width": [16]}, dtype="bf16")
+    values = check(
+        "layer_norm",
+        "layer_norm_by_hand",
+        [{"shape": [1031, 8]}, {"shape": [8]}],
+        {},
+        dtype="bf16",
+        layouts="contiguous",
+    )
     assert any("cpu-layer-norm-sum" in why for why in values["excused"].values())
+
+
+def test_a_python_number_among_the_results_is_compared():
+    with pytest.raises(Failure, match=r"\n  output 1: "):
+        check_live(lambda x: (x * 2, 0.5), lambda x: (x + x, x.detach().sum().item()), [torch.randn(5)])
+
+
+@pytest.mark.slow
+def test_a_compiled_function_stays_compiled_in_every_trial():
+    def wrong_when_offset(graph, examples):
+        return lambda x: [output + (x.storage_offset() == 1) for output in graph(x)]
+
+    with (
+        torch._dynamo.config.patch(cache_size_limit=2),
+        pytest.raises(Failure, match=r"offset inputs(?s:.*)torch.compile"),
+    ):
+        check_live(torch.compile(lambda x: x * 2, backend=wrong_when_offset), lambda x: x + x, [torch.randn(3, 4)])
 
 
 def test_an_error_that_breaks_the_device_fails_and_names_the_shape():
