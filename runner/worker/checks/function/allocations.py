@@ -44,7 +44,11 @@ class GuardedAllocations:
         def guarding(*args: Any, **kwargs: Any) -> Tensor:
             tensor = allocate(*args, **kwargs)
             if not torch.compiler.is_compiling() and self._active and not kwargs.keys() & {"out", "pin_memory"}:
-                self._guard(tensor, uninitialised)
+                self._active = False  # A device that is written in Python allocates as it fills the guards.
+                try:
+                    self._guard(tensor, uninitialised)
+                finally:
+                    self._active = True
             return tensor
 
         return guarding

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -24,8 +23,6 @@ from runner.worker.pytorch.tensors import HOST
 from runner.worker.verify.float64 import float64_functions
 
 TORCH_NAMESPACES = ("aten", "prim", "prims", "profiler")
-# Code from these files runs only for `torch.compile`: that of an FX graph, and AOTAutograd's wrappers.
-COMPILED_CODE = ("<eval_with_key>", str(Path(TORCH_FOLDER, "_functorch", "_aot_autograd")))
 # torch gives these nodes to the results of a custom op that has no backward formula.
 NO_BACKWARD = ("WarnNotImplemented", "NotImplemented")
 NO_FORMULA = "no autograd formula was registered"
@@ -53,7 +50,8 @@ class Calls:
 
     def _note(self, frame: FrameType, event: str, called: Any) -> None:
         code = frame.f_code
-        self.compiled |= code.co_filename.startswith(COMPILED_CODE)
+        # These are the code of an FX graph, and what AOTAutograd puts around a compiled one.
+        self.compiled |= code.co_filename.startswith("<eval_with_key>") or code.co_name == "runtime_wrapper"
         self.ran_wanted |= event == "call" and _is_frame_of(self.wanted, frame)
         if event == "c_call":
             package = str(called.__module__ or "torch").partition(".")[0]
