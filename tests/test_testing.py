@@ -91,3 +91,15 @@ def test_live_references_and_a_live_original():
         run_check("forward", model=Scaled(nearly_tanh), reference=original, inputs=[x])
     with pytest.raises(Failure, match="nearly_tanh"):
         run_check("forward", model=Scaled(nearly_tanh), inputs=[x], references={nearly_tanh: lambda x: x.tanh()})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_live_function_is_held_against_a_live_reference(dtype):
+    def silu(x, scale):
+        return scale * x * x.sigmoid()
+
+    inputs = [torch.randn(4, 50, dtype=dtype), 2.0]
+    values = run_check("function", function=lambda x, s: s * torch.nn.functional.silu(x), reference=silu, inputs=inputs)
+    assert values["gradients"] == 1
+    with pytest.raises(Failure, match=r"<lambda> is wrong"):
+        run_check("function", function=lambda x, s: s * x * (1.2 * x).sigmoid(), reference=silu, inputs=inputs)

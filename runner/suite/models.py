@@ -85,26 +85,26 @@ def _hub_name_or_folder(reader: Reader, node: Node) -> Any:
 
 def _arguments(reader: Reader, node: Node, tensors: bool = False) -> Any:
     """Returns a list or a mapping of arguments. One value is a list of one."""
-    if isinstance(node.value, dict) and not (tensors and _is_tensor(node)) and "import" not in node.value:
-        return {key: _argument(reader, item, tensors) for key, item in node.value.items()}
-    return [_argument(reader, item, tensors) for item in node.items]
+    if isinstance(node.value, dict) and not (tensors and is_tensor(node)) and "import" not in node.value:
+        return {key: read_argument(reader, item, tensors) for key, item in node.value.items()}
+    return [read_argument(reader, item, tensors) for item in node.items]
 
 
-def _argument(reader: Reader, node: Node, tensors: bool) -> Any:
+def read_argument(reader: Reader, node: Node, tensors: bool) -> Any:
     if isinstance(node.value, list):
-        return [_argument(reader, item, tensors) for item in node.value]
+        return [read_argument(reader, item, tensors) for item in node.value]
     if not isinstance(node.value, dict):
         return reader.plain(node)
     if "import" in node.value:
         fields = reader.fields(node, definition("object"), "key {} for an object")
         arguments = {"args": _arguments(reader, fields.pop("args"))} if "args" in fields else {}
         return {"$object": reader.read_fields(node, fields, definition("object")) | arguments}
-    if tensors and _is_tensor(node):
-        return {"$tensor": _tensor(reader, node)}
-    return {key: _argument(reader, item, tensors) for key, item in node.value.items()}
+    if tensors and is_tensor(node):
+        return {"$tensor": read_tensor(reader, node)}
+    return {key: read_argument(reader, item, tensors) for key, item in node.value.items()}
 
 
-def _is_tensor(node: Node) -> bool:
+def is_tensor(node: Node) -> bool:
     """Whether a mapping describes a tensor. A misspelt `shape` counts, or it would reach the model as a dict."""
     return any(
         scalars.fold(key) in ("shape", *CONTENTS)
@@ -114,7 +114,7 @@ def _is_tensor(node: Node) -> bool:
     )
 
 
-def _tensor(reader: Reader, node: Node) -> dict[str, Any]:
+def read_tensor(reader: Reader, node: Node) -> dict[str, Any]:
     before = reader.problems.count
     fields = reader.fields(node, definition("tensor"), "key {} for an input")
     spec = reader.read_fields(node, fields, definition("tensor"))

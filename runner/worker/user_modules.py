@@ -7,6 +7,7 @@ from importlib import import_module
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+LIVE = "runner_live_"  # the start of the names of the modules that hold the objects given to `run_check`
 _OWN_PATH = tuple(sys.path)
 _added_folders: set[str] = set()  # the folders that were put on the path here
 

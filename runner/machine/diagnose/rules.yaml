@@ -710,6 +710,11 @@
   cause: the device takes one process at a time, as a GPU in exclusive-process mode does, and another holds it
   fix: let that process finish (nvidia-smi lists it), or name another device with --target
 
+- id: blame-function
+  message: 'blame kernel: the fault is in the code of `(?P<library>\w+)`'
+  cause: a function of {library} differs from its reference, so the machine is most likely not at fault
+  fix: mend the kernel, or the reference if that is the wrong one
+
 - id: blame-kernel
   message: (?s)wrong on its own inputs:\n(?P<op>aten\.\w+).*\nblame kernel.{,200}? on (?P<device>[\w:]+)
   facts: {outcome: failed}

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from runner.suite.mappings import import_name
 from runner.worker.models.deep_copy import deep_copy
+from runner.worker.user_modules import LIVE
 
 # A loaded model is kept under its description, so a later call must not use the same names for other objects.
 _numbers = itertools.count(1)
@@ -37,7 +38,7 @@ class LiveObjects(ExitStack):
             if not (name := import_name(value)).startswith("__main__:"):
                 return name
         if id(value) not in self._names:
-            module = ModuleType(f"live{next(_numbers)}")
+            module = ModuleType(f"{LIVE}{next(_numbers)}")
             own_name = getattr(value, "__name__", "")
             attribute = own_name if re.fullmatch(r"[A-Za-z]\w*", own_name) else type(value).__name__
             setattr(module, attribute, self._stand_in_for(value))
@@ -47,14 +48,14 @@ class LiveObjects(ExitStack):
         return self._names[id(value)][0]
 
     def _stand_in_for(self, value: Any) -> Any:
-        """Returns what the case gets in the object's place: a tensor on the host, or a factory of a module's copies."""
+        """Returns what the case gets in the object's place: a tensor on the host, or a copy of a module."""
         if isinstance(value, Tensor):
             self._note_device(value)
             return value.detach().to("cpu", copy=True)
         if isinstance(value, nn.Module):
             for tensor in (*value.parameters(), *value.buffers()):
                 self._note_device(tensor)
-            return lambda: deep_copy(value, {})
+            return deep_copy(value, {})
         return value
 
     def _note_device(self, tensor: Tensor) -> None:

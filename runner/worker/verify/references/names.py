@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from runner.worker.pytorch.compat import OpOverload
+from runner.worker.user_modules import LIVE
 
 # The ops in these namespaces come with torch.
 TORCHS_OWN = re.compile(
@@ -57,7 +58,7 @@ def name_for(target: Any, found: Any) -> str:
         return str(found._qualified_op_name)
     if isinstance(owner := getattr(found, "__self__", None), type):
         return f"{owner.__module__}:{owner.__qualname__}.{found.__name__}"
-    if isinstance(target, str):
+    if isinstance(target, str) and not target.startswith(LIVE):
         return target
     if not hasattr(found, "__qualname__") or inspect.ismethod(found):
         return f"{type(found).__module__}:<{getattr(found, '__qualname__', type(found).__name__)}>"
