@@ -49,6 +49,8 @@ def _why_not_on_the_standin(item):
 
 
 def _why_absent(marker):
+    if marker == "triton":
+        return None if find_spec("triton") else "Triton is not installed"
     if marker == "xla":
         return None if find_spec("torch_xla") else "torch-xla is not installed"
     if marker == "tpu" and STANDIN != "tpu" and not os.environ.get("RUNNER_TEST_TPU"):
@@ -61,7 +63,7 @@ def _why_absent(marker):
 def pytest_runtest_setup(item):
     if why := _why_not_on_the_standin(item):
         pytest.skip(why)
-    for marker in ("cuda", "mps", "tpu", "xla"):
+    for marker in ("cuda", "mps", "tpu", "xla", "triton"):
         if item.get_closest_marker(marker) and (why := _why_absent(marker)):
             pytest.skip(why)
 

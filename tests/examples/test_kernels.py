@@ -2,13 +2,12 @@
 
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
 
 from tests.support import ROOT
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("triton"), reason="triton is not installed")]
+pytestmark = [pytest.mark.slow, pytest.mark.triton]
 EXAMPLE = ROOT / "examples" / "kernels"
 INTERPRETED = {"TRITON_INTERPRET": "1"}
 SOURCE, SUITE = ((EXAMPLE / name).read_text() for name in ("kernels.py", "suite.yaml"))
@@ -48,3 +47,21 @@ def test_a_reference_that_launches_the_kernel_is_inconclusive(project):
     (case,) = run.cases.values()
     assert run.code != 0
     assert "inconclusive: the reference itself runs the Triton kernel forward_kernel" in case["message"]
+
+
+def test_a_block_needs_a_reference_for_the_triton_kernel(project):
+    project.write("kernels.py", SOURCE)
+    script = """
+import kernels, runner, torch
+
+for references in ({}, {kernels.rms_norm: kernels.plain_rms_norm}):
+    try:
+        with runner.watch(references=references):
+            kernels.rms_norm(torch.randn(8, 50), torch.randn(50))
+        print("verified")
+    except runner.Skip as skip:
+        print(skip)
+"""
+    env = project.environment(INTERPRETED)
+    done = subprocess.run([sys.executable, "-c", script], cwd=project.folder, env=env, capture_output=True, text=True)
+    assert "the Triton kernel" in done.stdout and done.stdout.endswith("\nverified\n"), done.stderr

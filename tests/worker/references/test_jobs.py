@@ -84,8 +84,8 @@ def test_wrong_kernels_are_found_in_compiled_code(project):
 
 
 @pytest.mark.slow
+@pytest.mark.triton
 def test_a_wrong_triton_kernel_never_passes(project):
-    pytest.importorskip("triton")
     project.write("kernels.py", TRITON)
     suite = """
         targets: [cpu]
