@@ -25,7 +25,7 @@ from runner.worker.faults.replacing import replacing
 from runner.worker.isolation.case_state import isolated
 from runner.worker.models.footprint import Demand
 from runner.worker.models.live import LiveObjects
-from runner.worker.models.loading import load_model
+from runner.worker.models.loading import forget_users_models, load_model
 from runner.worker.pytorch.compat import OpOverload
 from runner.worker.user_modules import import_check
 from runner.worker.verify.model import suite_references
@@ -52,6 +52,7 @@ def run_check(
     this machine's facts.
     """
     with LiveObjects() as live, _random_state_kept():
+        live.callback(forget_users_models)
         suite = _suite(check, dict(models or {}), entry) | {"references": references or {}}
         text = as_yaml(suite, live.name_of)
         target = str(target or live.device)

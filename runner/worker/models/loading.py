@@ -77,6 +77,12 @@ def load_model(
     return _kept[key]
 
 
+def forget_users_models() -> None:
+    """Drops the models that are not built in. In a notebook, their code or weights may change between two cases."""
+    for key in [key for key, model in _kept.items() if not model.builtin]:
+        del _kept[key]
+
+
 def _seeded(spec: dict[str, Any], seed: int, admit: Admit) -> Model:
     with trusted(), torch.random.fork_rng(devices=[]):  # a case draws the same numbers if the model was kept
         torch.default_generator.manual_seed(seed)
