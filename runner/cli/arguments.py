@@ -20,9 +20,9 @@ EXIT_CODES = """exit codes:
   130  interrupted (143: terminated)"""
 WATCH_EXIT_CODES = """exit codes:
   0    the job ended well, and all that was checked agreed
-  1    a fault, or a job that failed
+  1    a fault, a job that failed, or one that parts from its record
   2    a bad command line
-  3    the job is not verified: too little of it was checked or watched
+  3    the job is not verified: too little of it was checked, watched or compared
   130  interrupted (143: terminated)"""
 STATES = """state      means                       nagios  npd  slurm
 OK         every device was verified   0       0    0
@@ -72,8 +72,10 @@ def build_parser(words: Sequence[str] = (), quiet: bool = False) -> argparse.Arg
     run.add_argument("--strict", action="store_true", help="also fail on warnings, and on skips that do apply here")
     run.add_argument("--fail-fast", action="store_true", help="skip the rest after the first failure or error")
     run.add_argument("--deadline", metavar="TIME", type=_duration, help="end within this time, the quick cases first")
-    run.add_argument("--record", metavar="DIR", help="keep what each model computes in this folder, before an upgrade")
-    run.add_argument("--against", metavar="DIR", help="fail each case whose model has moved since that record")
+    run.add_argument(
+        "--record", metavar="DIR", help="keep what each model or job computes in this folder, before an upgrade"
+    )
+    run.add_argument("--against", metavar="DIR", help="fail each case whose model or job has moved since that record")
 
     watch = command("watch", "check a job of your own as it runs, unchanged", _watching, _json, _reports)
     watch.formatter_class, watch.epilog = argparse.RawDescriptionHelpFormatter, WATCH_EXIT_CODES
@@ -144,6 +146,9 @@ def _watching(parser: argparse.ArgumentParser) -> None:
     add("--fail-fast", action="store_true", help="stop the job at the first fault")
     add("--strict", action="store_true", help="also fail if a part of the job could not be verified")
     add("--save-workload", metavar="PATH", help="keep the job's distinct calls, for the kernels check to replay")
+    add("--record", metavar="DIR", help="keep sketches of what the job computes in this folder, where you trust it")
+    add("--against", metavar="DIR", help="fail if the job parts from that record, and name the first op that does")
+    add("--steps", metavar="N", type=_count, help="record or compare each op of this many first steps (default: 10)")
     add("--junit", metavar="PATH", default=DEFAULT_JUNIT, help="the JUnit report (default: %(default)s)")
 
 
@@ -181,6 +186,12 @@ def _share(text: str) -> float:
         if 0 <= number <= 100:
             return number / 100 if text.endswith("%") or number >= 1 else number
     raise argparse.ArgumentTypeError(f"write a share from 0% to 100%, such as 5% or 0.05, not {text!r}")
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 10 and int(text)):
+        raise argparse.ArgumentTypeError(f"write a whole number from 1 up, not {text!r}")
+    return int(text)
 
 
 def _duration(text: str) -> float:

@@ -27,6 +27,7 @@ class Settings:
     fail_fast: bool = False
     keep_calls: bool = False
     fast_float32: dict[str, list[str]] = field(default_factory=dict)  # by device type, a vendor's switches for it
+    traced_steps: int = 0  # for --record and --against: keep each result of this many first steps
 
 
 def cipher(data: bytes, key: str, path: Path) -> bytes:

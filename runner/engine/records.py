@@ -6,8 +6,8 @@ from typing import Any
 
 from runner.core.documents.problems import Problem, Problems, Source
 from runner.core.stored.reading import OverLimit
-from runner.report.outputs import DestinationError
-from runner.report.records import files_of, path_of, read_description
+from runner.report.outputs import DestinationError, Output
+from runner.report.records import JOB, files_of, path_of, read_description
 from runner.suite.plan import Case, Plan
 
 
@@ -25,7 +25,9 @@ def with_records(plan: Plan, overwrite: bool) -> Plan:
         if folder == "":
             raise refuse(flag, "name a folder")
         if folder and not any(case.recording for case in cases):
-            raise refuse(flag, "no selected case has a record; those of `forward`, `backward` and `generate` do")
+            raise refuse(
+                flag, "no selected case has a record; those of `forward`, `backward`, `generate` and `workload` do"
+            )
     if request.against and not os.path.isdir(request.against):  # noqa: PTH112  # never raises
         raise refuse("--against", f"there is no folder {request.against}; make the record with --record")
     for path in dict.fromkeys(filter(None, (case.recording.get("against") for case in cases))):
@@ -35,9 +37,10 @@ def with_records(plan: Plan, overwrite: bool) -> Plan:
             raise refuse("--against", f"a file of the record {path} is {error}") from None
         except (OSError, ValueError):
             pass  # a record that is missing or damaged fails only its own case
+    of_jobs = {case.recording.get("record") for case in cases if case.recording.get("keeps") == "job"}
     for path in dict.fromkeys(filter(None, (case.recording.get("record") for case in cases))):
         try:
-            for output in files_of(path):
+            for output in [Output(path, JOB)] if path in of_jobs else files_of(path):
                 output.claim(overwrite)
         except DestinationError as error:
             raise refuse("--record", str(error)) from None

@@ -19,6 +19,7 @@ MAX_POINTS = 300
 MAX_HOST_ROWS = 32  # above this, hosts that did alike share a row
 MAX_GRID_ROWS = 200
 TIME_UNITS = ((86400, "days"), (3600, "h"), (60, "min"))
+DISTANCES = ("loss", "weights")
 WORST_FIRST = ("error", "failed", "warned", "passed", "skipped")
 
 
@@ -78,6 +79,18 @@ class Timeline:
         """The times at the start, the middle and the end, in the largest unit of which the chart spans three."""
         size, unit = next(((size, unit) for size, unit in TIME_UNITS if self.seconds >= 3 * size), (1, "s"))
         return [f"{figure(round(self.seconds * part / size, 1))} {unit}" for part in (0, 0.5, 1)]
+
+
+@dataclass(frozen=True)
+class Distances:
+    """How far a job is from its record in each step, on a logarithmic axis from 10**low to 10**high."""
+
+    title: str
+    lines: list[Line]
+    low: int
+    high: int
+    steps: int
+    parted: tuple[int, float] | None  # the step in which the runs part, and its position
 
 
 @dataclass(frozen=True)
@@ -145,6 +158,29 @@ def _timelines(
             lines.append(Line(label, _polyline(points, seconds, height), case.outcome.bad))
         charts.append(Timeline(name, lines, len(found) - len(drawn), height, seconds))
     return sorted(charts, key=lambda chart: not chart.lines[0].bad)[:MAX_CHARTS]
+
+
+def distances(results: Results) -> list[Distances]:
+    """Returns a chart for each job that was compared with a record. The same bits are drawn on the axis."""
+    charts = []
+    for case in sorted(results.cases, key=lambda case: not case.outcome.bad):
+        records = _records(case, "distance_over_steps")
+        pairs = {name: [(number(one.get("step")), number(one.get(name))) for one in records] for name in DISTANCES}
+        series = {name: [(x, y) for x, y in found if x and x >= 1 and y is not None] for name, found in pairs.items()}
+        if not any(series.values()):
+            continue
+        parted = number(place.get("step")) if isinstance(place := case.values.get("parted"), dict) else None
+        steps = max(2, parted or 0, *(step for points in series.values() for step, _ in points))
+        powers = [math.log10(y) for points in series.values() for _, y in points if y > 0] or [-7]
+        high = math.ceil(max(powers))
+        low = high - 2 * math.ceil((high - min(powers) + 0.5) / 2)  # The middle tick is a whole power too.
+        lines = []
+        for name, points in series.items():
+            heights = [(step - 1, math.log10(y) - low if y > 0 else 0) for step, y in points]
+            lines += [Line(name, _polyline(heights, steps - 1, high - low), False)] if heights else []
+        mark = (int(parted), round(100 * (parted - 1) / (steps - 1), 2)) if parted else None
+        charts.append(Distances(case.name, lines, low, high, int(steps), mark))
+    return charts[:MAX_CHARTS]
 
 
 def grid(results: Results) -> Grid:

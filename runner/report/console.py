@@ -98,6 +98,8 @@ class Log(Listener):
         self.line(label, title if explained else f"{title}  {headline(case)}".rstrip())
         if explained and case.message:
             self.line("", clipped(case.message), 2)
+        elif case.check == "record" and (rest := case.message.partition("\n")[2]):  # Its headline has the first line.
+            self.line("", clipped(rest), 2)
         for line in evidence(case).splitlines():
             self.line("| ", line, 2)
         for name, text in notes:

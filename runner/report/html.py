@@ -54,6 +54,7 @@ def render(results: Results) -> str:
         layers=charts.layer_errors(groups),
         timelines=charts.timelines(results),
         sampled=charts.sampled_timelines(results),
+        distances=charts.distances(results),
         grid=charts.grid(results),
         rows=(rows := _rows(groups)),
         more_rows=len(groups) - len(rows),

@@ -1,4 +1,4 @@
-"""The files of `--record`: two for each case, under the rule of `outputs.py`."""
+"""The files of `--record`: two for each case of a model, and those of a job, under the rule of `outputs.py`."""
 
 import hashlib
 import re
@@ -21,6 +21,7 @@ class _Safetensors(Kind):
 
 
 DESCRIPTION = Kind("a record of runner", r'\{ "format": \d+, "record": \{')
+JOB = Kind("a record of a job", r'\{ "format": \d+, "kind": "job"')
 TENSORS = _Safetensors("a record of runner", rf'\{{ "__metadata__": \{{ "{TENSORS_KEY}":')
 
 

@@ -46,7 +46,7 @@ HEADLINES = {
     "workload": ("coverage", "sampled", "ops", "distinct"),
 }
 MAX_HEADLINE_VALUES = 4
-CHARTED = ("layers", "samples", "sampled_over_time")  # too long to list; the page draws them
+CHARTED = ("layers", "samples", "sampled_over_time", "distance_over_steps")  # too long to list; the page draws them
 MAX_DEVICES_NAMED = 8
 EVIDENCE_LINES = 12
 MESSAGE_LINES = 20
@@ -110,7 +110,7 @@ def headline(case: CaseResult) -> str:
     judged = ("error", "limit") if "error" in values else ()
     short = (key for key, value in values.items() if isinstance(value, (int, float, str)) and len(str(value)) < 40)
     keys = HEADLINES.get(case.check, [key for key in short if key not in judged])[:MAX_HEADLINE_VALUES]
-    wanted = dict.fromkeys([*keys, *(() if RATES.keys() & keys else judged), "record_error"])
+    wanted = dict.fromkeys([*keys, *(() if RATES.keys() & keys else judged), "record_error", "against"])
     shown = [key for key in wanted if values.get(key) not in (None, "")]
     parts = [named(key, values[key]) for key in shown]
     if isinstance(excused := values.get("excused"), dict) and excused:

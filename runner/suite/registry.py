@@ -73,7 +73,7 @@ class CheckSpec:
             without_target=how.get("without_target", False),
             all_devices=how.get("all_devices", False),
             duration_option=how.get("duration"),
-            records=how.get("records") if "model" in options else None,
+            records=how.get("records") if "model" in options or name == "workload" else None,
             timeout=how.get("timeout"),
         )
 

@@ -136,7 +136,9 @@ class Session:
 
                 stack.enter_context(planted(request["fault"], lambda: self._backend, ctx.report))
             work = partial(REGISTERED[request["check"]].function, ctx, **options)
-            if request.get("recording"):
+            if request.get("recording") and request["check"] == "workload":  # Its job is traced as it runs.
+                work = partial(work, recording=request["recording"])
+            elif request.get("recording"):
                 from runner.worker.record import Recording
 
                 work = partial(Recording(**request["recording"]).around, ctx, options, work)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cache, partial
-from typing import TextIO, cast
+from typing import TYPE_CHECKING, TextIO, cast
 
 from runner.core.results import CaseResult, ExitCode, Host, Outcome, Results
 from runner.core.secrets.redaction import Redactor
@@ -25,11 +25,22 @@ from runner.report.destinations import Destinations
 from runner.report.outputs import DestinationError, Output, why
 from runner.report.streams import Outlet
 
+if TYPE_CHECKING:
+    from runner.engine.watch.parting import Recording
+
 REFRESH = 30  # seconds between two saves, where nothing but counts has changed
 
 
 class Watching:
-    def __init__(self, settings: Settings, destinations: Destinations, workload: Output | None, strict: bool) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        destinations: Destinations,
+        workload: Output | None,
+        strict: bool,
+        recording: "Recording | None" = None,
+    ) -> None:
+        self._recording = recording
         self._settings, self._destinations, self._workload, self._strict = settings, destinations, workload, strict
         self._log = Log(cast(TextIO, Outlet.of(sys.stderr)), destinations)  # standard output is the job's
         self._redact, self._machine = Redactor(), cache(partial(inventory, with_software=False))
@@ -44,7 +55,11 @@ class Watching:
             self._workload.reserve()
         begin(self._destinations, command, Results((STILL_RUNNING,), started=self._clock.started))
         relaying = nullcontext() if sys.platform == "win32" else Relay()  # there, a console signals all its processes
-        with catching_interrupts() as stop, relaying as relay, Session(self._settings, self._machine) as session:
+        with (
+            catching_interrupts() as stop,
+            relaying as relay,
+            Session(self._settings, self._machine, self._recording) as session,
+        ):
             self._session, session.on_fault = session, self._tell
             session.on_reproducer = lambda news: self._log.line("runner: ", self._redact(news))
             session.on_refusal = lambda reason: self._log.line("runner: ", self._redact(refusal_warning(reason)))
@@ -55,10 +70,11 @@ class Watching:
             self._wait(relay, stop)
             stop.watchers.append(self._save_so_far)
             session.finish(stop)
-            stop.watchers.clear()
             if relay and (number := relay.interruption(session.job.process.returncode)):
                 stop.code = ExitCode.INTERRUPTED if number == signal.SIGINT else ExitCode.TERMINATED
-            results = self._destinations.write(replace(self._results(session.cases()), stopped=stop.code), stop)
+            cases = session.with_record(session.cases(), interrupted=stop.code is not None)
+            stop.watchers.clear()
+            results = self._destinations.write(replace(self._results(cases), stopped=stop.code), stop)
             self._save_workload()
             self._log.line("", "")
             for case in results.cases:

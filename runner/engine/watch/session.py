@@ -8,17 +8,20 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runner.accelerators.hardware import tables
 from runner.core.results import CaseResult, Outcome
 from runner.core.watching import JOURNAL, KEY, SESSION, SETTINGS, STARTUP, Settings
-from runner.engine.watch.cases import device_cases, job_case
+from runner.engine.watch.cases import device_cases, job_case, lowest_rank, ranked
 from runner.engine.watch.findings import Fault, Findings
 from runner.engine.watch.job import Job
 from runner.engine.watch.processes import ProcessTree
 from runner.engine.watch.reproducers import Reproducers
 from runner.machine import SOFTWARE
+
+if TYPE_CHECKING:
+    from runner.engine.watch.parting import Recording
 
 # The seconds between two looks at the job. They grow with its age, by this share of it, from the least to the most.
 POLL, SLOWEST_POLL, POLL_AGE_SHARE = 0.05, 0.25, 0.05
@@ -36,7 +39,12 @@ LOST = (
 class Session:
     """Runs one watched job and gathers its findings. Enter it, `start` the job, then `wait` and `finish`."""
 
-    def __init__(self, settings: Settings, machine: Callable[[], dict[str, Any]]) -> None:
+    def __init__(
+        self, settings: Settings, machine: Callable[[], dict[str, Any]], recording: "Recording | None" = None
+    ) -> None:
+        self._recording = recording
+        if recording:
+            settings = replace(settings, traced_steps=recording.traced_steps())
         vendors = {kind: known.get("fast_float32", []) for kind, known in tables()["out_of_tree"].items()}
         self._settings, self._machine = replace(settings, fast_float32=vendors), machine
         self._folder = Path(tempfile.mkdtemp(prefix="runner-watch-"))
@@ -105,6 +113,19 @@ class Session:
             message = "\n".join(filter(None, [job.message, LOST.format(folder=self._folder)]))
             job = replace(job, outcome=Outcome.ERROR, message=message)
         return [*cases, job]
+
+    def with_record(self, cases: list[CaseResult], interrupted: bool = False) -> list[CaseResult]:
+        """Does what `--record` and `--against` ask, once the job has ended, and adds a case for that."""
+        if not self._recording:
+            return cases
+        healthy = not interrupted and not any(case.outcome.bad for case in cases)
+        rank = lowest_rank(self.findings)
+        own = self._recording.case(self._folder, self._settings.traced_steps, self.facts(rank), healthy)
+        if own.outcome is Outcome.SKIPPED:  # What was asked has not been verified, so nothing else may make it a pass.
+            message = "inconclusive: its ops are right, but the job could not be compared with its record"
+            passed = [case for case in cases if case.outcome is Outcome.PASSED and case.device and healthy]
+            cases = [replace(case, outcome=own.outcome, message=message) if case in passed else case for case in cases]
+        return [*cases, ranked(own, rank)]
 
     def _try(self, *steps: Callable[[], object]) -> None:
         """Runs each step. An error is only noted, so that the job goes on."""

@@ -1,11 +1,13 @@
 from collections import Counter, defaultdict
+from typing import Any
 
-from runner.core.contract import Context, Failure, Skip, Values, check
+from runner.core.contract import CannotCheck, Context, Failure, Skip, Values, check
 from runner.core.reasons.origin import ORIGIN
 from runner.core.results import CaseResult, Outcome
 from runner.core.watching import Settings
 from runner.engine.watch.cases import refusal_warning
 from runner.engine.watch.coverage import ENOUGH
+from runner.engine.watch.parting import Recording
 from runner.engine.watch.session import Session
 from runner.report.outputs import why
 
@@ -16,27 +18,49 @@ FAULT_VALUES = ("op", "blame", "known_fault", "error", "limit", "reproducers", *
 
 
 @check("workload")
-def workload(ctx: Context, *, command: list[str], folder: str, ops: str, overhead: float, fail_fast: bool) -> Values:
+def workload(
+    ctx: Context,
+    *,
+    command: list[str],
+    folder: str,
+    ops: str,
+    overhead: float,
+    fail_fast: bool,
+    steps: int | None = None,
+    recording: dict[str, Any] | None = None,
+) -> Values:
     """Runs a job of the user's, unchanged, and checks its ops as `runner watch` does."""
-    *devices, job = _watch(ctx, Settings(ops == "all", overhead, fail_fast), command, folder)
+    asked = Recording(recording["record"], recording["against"], recording["overwrite"], steps) if recording else None
+    cases = _watch(ctx, Settings(ops == "all", overhead, fail_fast), command, folder, asked)
+    record = cases.pop() if asked else None
+    *devices, job = cases
     passed = [case for case in devices if case.outcome is Outcome.PASSED]
     _report_totals(ctx, devices, passed, job)
+    parted = record.message if record and record.outcome.bad else ""
+    if record:
+        ctx.report(**record.values)
+        for warning in record.warnings:
+            ctx.warn(warning)
     if failed := [case for case in devices if case.outcome.bad]:
         first = next((case for case in failed if "blame" in case.values), failed[0])
         ctx.report(**{key: first.values[key] for key in FAULT_VALUES if key in first.values})
         rerun = f"\nto see it again: {first.rerun}" if first.rerun else ""
-        raise Failure(first.message + rerun, devices=[case.device for case in failed])
+        raise Failure(f"{first.message}{rerun}\n{parted}".strip(), devices=[case.device for case in failed])
     if job.outcome.bad:
-        raise RuntimeError(job.message)
+        raise RuntimeError(f"{job.message}\n{parted}".strip())
+    if record and record.outcome is not Outcome.PASSED:
+        raise {Outcome.FAILED: Failure, Outcome.SKIPPED: Skip}.get(record.outcome, CannotCheck)(record.message)
     if not passed or job.values["coverage"] < ENOUGH:  # A pass on one rank says nothing about another rank's work.
         raise Skip(min(devices, key=lambda case: case.values.get("coverage", 0)).message)
     closest = max(passed, key=_share_of_limit)
     return {"error": closest.values["error"], "limit": closest.values["limit"]}
 
 
-def _watch(ctx: Context, settings: Settings, command: list[str], folder: str) -> list[CaseResult]:
-    """Runs the job to its end. Returns a case for each device, and then one for the job itself."""
-    with Session(settings, lambda: ctx.machine) as session:
+def _watch(
+    ctx: Context, settings: Settings, command: list[str], folder: str, recording: Recording | None
+) -> list[CaseResult]:
+    """Runs the job to its end. Returns a case for each device, one for the job itself, and one for any record."""
+    with Session(settings, lambda: ctx.machine, recording) as session:
         # A fault is a warning at once, so that it is in the report even if the job then runs out of time.
         session.on_fault = lambda fault: ctx.warn(f"on {fault.device}, {fault.message}")
         session.on_refusal = lambda reason: ctx.warn(refusal_warning(reason))
@@ -46,7 +70,7 @@ def _watch(ctx: Context, settings: Settings, command: list[str], folder: str) ->
             raise ValueError(f"cannot start {command[0]}: {why(error)}") from None
         session.wait()
         session.finish(lambda: False)
-        cases = list(session.cases())
+        cases = session.with_record(session.cases())
         ctx.report(**{name: fact for name, fact in session.facts().items() if name in ("python", "packages")})
     return cases
 

@@ -52,6 +52,10 @@ def start(folder: str, after_import: AfterImport) -> None:
             watch.guarded("following torch.compile", lambda: graphs().before_backward())
         unnoticed("looking at the loss", watch.before_backward, outputs)
 
+    def launching(arguments: list[Any]) -> None:
+        if watch.tracer.in_detail and not watch.journal.work.thread.regions:
+            unnoticed("following Triton", watch.trace, watch.tracer.kernel, "a Triton kernel", arguments)
+
     # A job that has no graphs need not import the code that checks them.
     @functools.cache
     def graphs() -> Any:
@@ -91,7 +95,7 @@ def start(folder: str, after_import: AfterImport) -> None:
             _before(os, "_exit", end)
 
     after_import("torch._dynamo", lambda _: watch.guarded("following torch.compile", await_the_compiler))
-    after_import("triton", lambda _: watch.guarded("following Triton", regions.in_triton_kernels, region))
+    after_import("triton", lambda _: watch.guarded("following Triton", regions.in_triton_kernels, region, launching))
     regions.in_cuda_graphs(captures, unnoticed)
     regions.in_backward_passes(region, before_backward)
     signals.handler_context = keys.with_autograd

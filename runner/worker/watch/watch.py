@@ -27,6 +27,7 @@ from runner.worker.watch.budget import Account, Budget
 from runner.worker.watch.calls import Call, Checker, Finish
 from runner.worker.watch.hook import keys
 from runner.worker.watch.hook.kernels import FIRST_CALLS, Run, tracing
+from runner.worker.watch.hook.modes import in_a_tracing_mode
 from runner.worker.watch.hook.regions import WHY_NOT
 from runner.worker.watch.journal import Journal
 from runner.worker.watch.judge import Judge
@@ -34,6 +35,7 @@ from runner.worker.watch.nonfinite.origins import in_shape_inference
 from runner.worker.watch.nonfinite.scans import Scans
 from runner.worker.watch.schedule import SHAPES, Reason, Schedule
 from runner.worker.watch.screens import Screens
+from runner.worker.watch.trace import Tracer
 from runner.worker.watch.windows import Windows, is_regular
 from runner.worker.watch.work import OUR_FAILURE, Group, Stopwatch, cpu_time
 
@@ -47,6 +49,7 @@ COMPILED_WARM_UP = 0.05
 # first this many calls is not counted against the job if it cannot be verified.
 INNER_CALLS = 32
 NO_WORK = (Role.NOTHING, Role.COMPOSITE)
+TRACING = "recording the job"
 
 
 def wanted(name: str) -> bool:
@@ -78,6 +81,7 @@ class Watch:
         self.scans = Scans(self.checker, self.journal, self.judge, self._sites)
         self.screens = Screens(self.checker, self.budget, self.journal, self.judge, self._sites)
         self.windows = Windows(self.schedule, self.chosen, self.journal, self.scans, self.settings.every)
+        self.tracer = Tracer(self._folder, self.settings, self.windows.see_all)
         self._broken: set[Any] = set()  # Our own code has failed on these ops.
         self._unverified: set[str] = set()
         self._computed = 0  # This many of the calls that were seen did more than copy or fill.
@@ -86,6 +90,9 @@ class Watch:
         started, started_at = cpu_time(), perf_counter()
         window = self.journal.work.pause(started)
         with keys.plain():
+            trace = None
+            if self.tracer.in_detail and not self.journal.work.thread.regions:
+                trace = self.guarded(TRACING, self.tracer.before_op, op, args, kwargs, _device_of(args, kwargs))
             call, steps, stopwatch = self.guarded(op, self._before, op, args, kwargs) or (None, (), None)
         before, before_at = cpu_time(), perf_counter()
         returned = run()
@@ -95,6 +102,8 @@ class Watch:
                 self.guarded(op, self._after, call, steps, stopwatch, returned, window)
             elif self.capture and not readable(_device_of(args, kwargs)):
                 self.guarded("following a capture", self._add_to_capture, op, args, kwargs, returned)
+            if trace:
+                self.guarded(TRACING, trace, returned)
             ours = before - started + cpu_time() - after  # CPU time does not grow when the machine is loaded.
             delay = before_at - started_at + perf_counter() - after_at
             self.guarded(op, self._leave, op, call, window, ours, delay)
@@ -133,6 +142,12 @@ class Watch:
     def wrappers(self, tensors: list[Tensor]) -> None:
         self.guarded("finding weights", self.scans.weights.note, tensors, True)
 
+    def trace(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs a method of the tracer from outside of the hook. Signal handlers must already be postponed."""
+        if self.tracer.is_on and threading.get_ident() != self.judge.thread and not in_a_tracing_mode():
+            return compat.without_compiler(keys.run_plainly, self.guarded, TRACING, step, *arguments)
+        return None
+
     def region(self, name: str, which: Any, group: Group | None = None) -> Callable[[], float]:
         """Starts timing something that is not timed op by op. Call the result at its end, to get its seconds.
 
@@ -165,6 +180,8 @@ class Watch:
         if self.ended or thread == self.judge.thread or compat.in_backward():
             return
         self.checker.writes.differentiating = thread
+        if self.tracer.is_on and not (tracing() or in_shape_inference()):
+            self.trace(self.tracer.before_backward, outputs)
         eager = self.settings.every or self.budget.has(Account.OPENING)
         if not (eager or self.scans.is_due) or tracing() or in_shape_inference():
             return
@@ -181,6 +198,7 @@ class Watch:
         self.ended = self.windows.ended = True
         keys.include(all_ops=False, chosen_ops=False)
         self.journal.work.pause(cpu_time())
+        self.trace(self.tracer.end)
         with keys.plain(), compat.without_function_modes():
             self.scans.weights.note_replaced()
             self.guarded("scanning weights", self.scans.scan_weights)

@@ -108,6 +108,10 @@ class Windows:
             self._chosen.leave_hook(window)
         self._journal.work.resume(window)
 
+    def see_all(self, wanted: bool) -> None:
+        """Keeps the window open and every op shown, even within a compiled function, or stops doing so."""
+        self._chosen.keeps_all = wanted
+
     def held_up(self, seconds: float) -> None:
         """Notes that the job's thread has spent this long on our work."""
         self._delayed += seconds
@@ -191,7 +195,8 @@ class Windows:
         return Account.SHAPES if self._after_shape > 0 and self._budget.has(Account.SHAPES) else Account.WINDOWS
 
     def _must_be_open(self) -> bool:
-        return self._every or self.held_open or self._after_kind > 0 or self._scans.alarm > 0
+        held = self._every or self.held_open or self._chosen.keeps_all
+        return held or self._after_kind > 0 or self._scans.alarm > 0
 
     def _is_open(self) -> bool:
         has = self._budget.has

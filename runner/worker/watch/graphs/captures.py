@@ -52,6 +52,8 @@ class Captures:
 
     def replay(self, cuda_graph: Any, native: Callable[[], None]) -> None:
         known = self._known.get(cuda_graph)
+        if self._watch.tracer.in_detail and not self._watch.journal.work.thread.regions:
+            self._watch.tracer.lose_track()
         if isinstance(known, GraphRecord):
             self._graphs.replay(known, native)
         elif known:

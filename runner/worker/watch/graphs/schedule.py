@@ -15,6 +15,7 @@ from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+import torch
 from torch import Tensor
 
 from runner.core.reasons.excuses import Cause, WhyNot
@@ -41,6 +42,7 @@ OVERDRAFT = 40
 REMEMBERED = 4096
 # A graph that has not been called for this many seconds does not hold up the turns of the others.
 IDLE = 10
+AUTOCAST = ("cpu", "cuda", "xpu")  # Every supported torch can be asked about autocast on these.
 UNSEEN = WhyNot(Cause.NO_REFERENCE, "runner did not see it being compiled, or could not check its forward pass")
 
 
@@ -119,7 +121,16 @@ class Graphs:
         self._records.add(record)
         if record.device.type == "cuda":
             self._follow("torch._inductor.cudagraph_trees", "CUDAGraphTreeManager", "run", self._around_cuda_graphs)
-        return lambda *args: self._run(record, args)
+        return lambda *args: self._trace(record, args) if self._watch.tracer.in_detail else self._run(record, args)
+
+    def _trace(self, record: GraphRecord, args: tuple[Any, ...]) -> Any:
+        watch, kind = self._watch, record.device.type
+        autocast = [torch.get_autocast_dtype(kind)] if kind in AUTOCAST and torch.is_autocast_enabled(kind) else []
+        finish = self._unnoticed(DOING, watch.trace, watch.tracer.before_graph, args, autocast)
+        returned = self._run(record, args)
+        if finish:
+            self._unnoticed(DOING, watch.trace, finish, returned)
+        return returned
 
     def _run(self, record: GraphRecord, args: tuple[Any, ...]) -> Any:
         record.variant = (compiled.running_function(), *_numbers(record.graph, args))

@@ -136,6 +136,7 @@ class ChosenOps:
         self.regular = regular
         self.awaited: dict[str, float] = {}  # This says for how many more calls each op is shown.
         self.searches: dict[str, Search] = {}
+        self.keeps_all = False  # While this is set, no op is hidden.
         self._fallthroughs: dict[str, Any] = {}  # Each hidden op has a library, whose kernel goes when it does.
         self._to_hide: set[str] = set()
         self._between_windows: dict[int, float] = {}  # This has the time of each such thread's latest call.
@@ -163,7 +164,7 @@ class ChosenOps:
 
     def hide(self, name: str) -> None:
         """Hides an op as soon as that is safe, unless it is awaited."""
-        if name not in self.awaited and name not in self._fallthroughs:
+        if name not in self.awaited and name not in self._fallthroughs and not self.keeps_all:
             self._to_hide.add(name)
 
     def next_second(self) -> None:

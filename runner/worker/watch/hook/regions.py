@@ -109,12 +109,14 @@ def in_transforms(seen: Callable[[], bool]) -> None:
     wrap(torch.autograd.forward_ad.dual_level, "__exit__", leave)
 
 
-def in_triton_kernels(region: Region) -> None:
+def in_triton_kernels(region: Region, launching: Callable[[list[Any]], object]) -> None:
     """Makes a region of each launch, which is written `kernel[grid](...)` and never comes to torch's dispatcher."""
     jit = import_module("triton.runtime.jit")
     launcher = jit.KernelInterface.__getitem__
 
     def launch(kernel: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not is_aside():
+            launching([*args, *kwargs.values()])
         leave = aside("Triton kernels", id(kernel), region)
         try:
             return run(*args, **kwargs)

@@ -15,6 +15,7 @@ from runner.worker.watch.hook.keys import ChosenOps, hidden, include
 def hook_works(hook: Hook, chosen: ChosenOps) -> bool:
     """Returns whether, in a few calls, the hook sees what it should and nothing else, and changes no result."""
     handler, hook.handler = hook.handler, (probe := _Probe())
+    keeps_all, chosen.keeps_all = chosen.keeps_all, False
     ones = torch.ones(2, device="cpu")
     try:
         include(all_ops=True)
@@ -35,7 +36,7 @@ def hook_works(hook: Hook, chosen: ChosenOps) -> bool:
         ones.neg()
     finally:
         include(all_ops=False, chosen_ops=False)
-        hook.handler = handler
+        hook.handler, chosen.keeps_all = handler, keeps_all
     for name in ("aten::add.Tensor", "aten::mul.Tensor", "aten::neg"):  # The job's own first calls are still to come.
         chosen.await_calls(name, 1)
     right = all(result.tolist() == [2, 2] for result in results)

@@ -133,6 +133,8 @@ class Ranks:
         run = partial(_hidden, run)
         if not (checks := self._checks):
             return run()
+        if self._watch.tracer.in_detail:
+            self._unnoticed(COLLECTIVES, self._trace_collective, op, call)
         unread, take_back = self._unnoticed(COLLECTIVES, checks.collectives.before, op, call) or (None, bool)
         try:
             returned = run()
@@ -142,6 +144,16 @@ class Ranks:
         if unread:
             self._unnoticed(COLLECTIVES, checks.collectives.launched, unread, returned)
         return returned
+
+    def _trace_collective(self, op: str, call: Kwargs) -> None:
+        sent = [value for name, value in call.items() if name.startswith(("input", "tensor"))]
+        received = [value for name, value in call.items() if name.startswith(("output", "tensor"))]
+        is_root = op == "broadcast_" and private.process_group_of(call).rank() == call["root_rank"]
+        if is_root or op == "send":
+            received = []
+        elif op in ("broadcast_", "recv_", "recv_any_source_"):
+            sent = []
+        self._watch.trace(self._watch.tracer.collective, f"c10d.{op}", sent, received)
 
     def _wait(self, wait: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
         ended = wait(work, *args, **kwargs)
@@ -211,6 +223,8 @@ class Ranks:
             self._unnoticed(COLLECTIVES, checks.collectives.after_backward)
         if checks:
             self._unnoticed(STEPPING, checks.replicas.after_backward)
+        if self._watch.tracer.is_on:
+            self._unnoticed(STEPPING, self._watch.trace, self._watch.tracer.after_backward)
         if not self._optimizers.any_found:
             self._unnoticed(STEPPING, self._optimizers.after_backward)
         return returned
@@ -223,6 +237,7 @@ class Ranks:
 
     def _before_step(self, optimizer: Any) -> None:
         if private.is_outermost_step():
+            self._watch.trace(self._watch.tracer.before_step, optimizer)
             self._optimizers.before_step(optimizer)
             if self._checks:
                 self._checks.replicas.before_step(optimizer)
@@ -230,6 +245,7 @@ class Ranks:
     def _after_step(self, optimizer: Any) -> None:
         if not private.is_outermost_step():
             return
+        self._watch.trace(self._watch.tracer.after_step, optimizer)
         self._optimizers.after_step(optimizer)
         if checks := self._checks:
             checks.replicas.after_step(optimizer)

@@ -1,0 +1,128 @@
+"""Says where a difference that rounding does not explain has come from, and what kind of cause it has."""
+
+import linecache
+from dataclasses import dataclass
+from enum import Enum
+
+from runner.core.stored.trace import Phase, Result, Role
+from runner.engine.watch.parting.compare import Comparison, Difference
+from runner.engine.watch.parting.limits import asked_for
+from runner.engine.watch.parting.run import CHECKPOINTS, COMPUTED, Run, distance, elements
+
+
+class Cause(Enum):
+    DATA = "other data, or another order of it"
+    RANDOM = "other random numbers"
+    WEIGHTS = "other initial weights"
+    OPTION = "another number or option"
+    PATH = "another path through the code"
+    RESULT = "another result from the same inputs"
+    UNKNOWN = "not known"
+
+
+@dataclass(frozen=True)
+class Origin:
+    cause: Cause
+    result: Result
+    detail: str = ""
+
+
+def find_origin(comparison: Comparison, found: Difference) -> Origin:
+    run, record = comparison.run, comparison.record
+    if found.ours is None:
+        assert found.theirs is not None
+        missing = record.results[found.theirs]
+        return Origin(Cause.PATH, missing, "only the record has it, and the line is the record's")
+    ours = run.results[found.ours]
+    if found.theirs is None:
+        return Origin(Cause.PATH, ours, f"the record has none of the shape {ours.shape}" if ours.dtype else "")
+    theirs = record.results[found.theirs]
+    own, other = _unpaired(comparison, run, found.ours), _unpaired(comparison, record, found.theirs)
+    origin = _other_option(comparison, ours, theirs) or _among_unpaired(comparison, ours, own, other)
+    if not origin and ours.role in (Role.INPUT, Role.RANDOM):
+        origin = Origin(Cause.DATA if ours.role == Role.INPUT else Cause.RANDOM, ours)
+    if not origin and _takes_other_tensors(comparison, ours, theirs):
+        origin = Origin(Cause.DATA, ours, "it takes other tensors than in the record, or takes them in another order")
+    origin = origin or Origin(Cause.RESULT, ours)
+    if any(run.results[number] is origin.result for number in run.initial):
+        return Origin(Cause.WEIGHTS, origin.result, origin.detail)
+    return origin
+
+
+def describe(result: Result) -> str:
+    """Returns a text such as `aten.addmm in blocks.0.fc (Linear)`."""
+    what = f"{result.op} of {result.name}" if result.role in CHECKPOINTS and result.name else result.op
+    return f"{what} in {result.module}" if result.module else what
+
+
+def code_of(result: Result) -> list[str]:
+    """Returns a line for a message, with the file, the line number and the source code, or none if those are unknown."""
+    where = "in the backward pass of" if result.phase == Phase.BACKWARD else "at"
+    text = linecache.getline(result.file, result.line).strip()
+    return [f"{where} {result.file}:{result.line}: {text}".removesuffix(": ")] if result.file else []
+
+
+def _unpaired(comparison: Comparison, run: Run, number: int) -> list[Result]:
+    """Returns the results that lie between a result and the last ones that agreed, the earliest first."""
+    paired, found = comparison.paired(run), set(run.results[number].inputs)
+    for at in reversed(run.numbers):
+        if at in found and at not in paired:
+            found.update(run.results[at].inputs)
+    return [run.results[at] for at in sorted(found - paired)]
+
+
+def _other_option(comparison: Comparison, ours: Result, theirs: Result) -> Origin | None:
+    changed = comparison.changed_options(ours, theirs)
+    if ours.role == Role.OPTIMIZER and (states := changed.get("parameters with a state")):
+        detail = f"the optimizer has a state for {states[1]} parameters, and in the record for {states[0]}"
+        return Origin(Cause.WEIGHTS, ours, detail)
+    details = [f"{name} is {now!r}, and was {was!r}" for name, (was, now) in changed.items()]
+    if max(asked_for(ours), asked_for(theirs)) > comparison.precision.allowed(ours, theirs):
+        details.append(f"it computes in {_precision(ours)}, and did in {_precision(theirs)}")
+    return Origin(Cause.OPTION, ours, "; ".join(details)) if details else None
+
+
+def _among_unpaired(comparison: Comparison, seen: Result, own: list[Result], other: list[Result]) -> Origin | None:
+    """Looks for the cause among the results before `seen` that could not be paired, in the run and in the record."""
+    for result in own:
+        twins = [one for one in other if one.role == result.role and bool(one.roundoff) == bool(result.roundoff)]
+        is_first = not any(comparison.run.results[at] is one for at in result.inputs for one in own)
+        if result.role in (Role.INPUT, Role.PART) and is_first and twins and elements(result) > 1:
+            if all(distance(result, twin) != 0 for twin in twins):
+                shapes = [twin.shape for twin in twins]
+                detail = "" if result.shape in shapes else f"its shape is {result.shape}, and was {shapes[0]}"
+                return Origin(Cause.DATA, result, detail)
+    if drawn := next((result for result in own if result.role == Role.RANDOM), None):
+        if any(result.role in (Role.RANDOM, Role.GRAPH) for result in other):
+            return Origin(
+                Cause.RANDOM, drawn, "each kind of device, and the compiler, draws its own" * bool(seen.module)
+            )
+    for results, whose in ((own, "this run"), (other, "the record")):
+        if lower := next((one for one in results if asked_for(one) > comparison.precision.allowed(one)), None):
+            where = lower if results is own else seen
+            return Origin(Cause.OPTION, where, f"only {whose} computes in {_precision(lower)}")
+    ours, theirs = (next((one for one in results if one.role in COMPUTED), None) for results in (own, other))
+    if ours and theirs and (ours.op, ours.shape) == (theirs.op, theirs.shape):
+        return _other_option(comparison, ours, theirs) or Origin(Cause.RESULT, ours)
+    if ours and ours.role == Role.GRAPH and any(result.role == Role.RANDOM for result in other):
+        return Origin(Cause.RANDOM, ours, "compiled code draws other numbers than eager code")
+    if theirs:
+        return Origin(Cause.PATH, ours or seen, " ".join([f"the record has {describe(theirs)}", *_place(theirs)]))
+    return Origin(Cause.PATH, ours, "the record has no such op") if ours else None
+
+
+def _takes_other_tensors(comparison: Comparison, ours: Result, theirs: Result) -> bool:
+    counterparts = (comparison.lineup.pairs.get(number) for number in ours.inputs)
+    results = comparison.record.results
+    pairs = zip(counterparts, theirs.inputs, strict=False)
+    return any(at is not None and at != was and distance(results[at], results[was]) for at, was in pairs)
+
+
+def _precision(result: Result) -> str:
+    if result.shortened <= result.roundoff:
+        return result.dtype
+    return "TF32" if result.shortened == 2.0**-10 else f"{result.dtype} with operands of lower precision"
+
+
+def _place(result: Result) -> list[str]:
+    return [f"at {result.file}:{result.line}"] if result.file else []
