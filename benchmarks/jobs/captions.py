@@ -67,9 +67,10 @@ def make_optimizer():
 torch.backends.cuda.matmul.allow_tf32 = "tf32" in CHANGES
 torch.manual_seed(0)
 model = Model()
-with torch.no_grad():
-    model.head.weight.normal_(std=0.02, generator=torch.Generator().manual_seed("weights" in CHANGES))  # shows: weights
-optimizer = model.to(DEVICE) and make_optimizer()
+generator = torch.Generator().manual_seed(2 if "weights" in CHANGES else 1)
+nn.init.normal_(model.head.weight, std=0.02, generator=generator)  # shows: weights
+model.to(DEVICE)
+optimizer = make_optimizer()
 forward = torch.compile(model) if "compiled" in CHANGES else model
 attention = (
     [SDPBackend.MATH]

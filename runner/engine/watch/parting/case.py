@@ -94,7 +94,7 @@ def _traces(folder: Path) -> tuple[dict[str, Path], int]:
         merit = trains, any(result.module for result in trace.results) or trains
         found.append((merit, trace.rank, trace.complete, trace.full_at, path))
     if not found:
-        raise _Incomplete("there is nothing to record or to compare: no process of the job was seen to run an op")
+        raise _Incomplete("there is nothing to record or to compare: no op of the job could be traced")
     best = max(merit for merit, *_ in found)
     named: dict[str, Path] = {}
     seen: Counter[str] = Counter()
@@ -168,6 +168,7 @@ def _compared(case: CaseResult, path: str, traces: dict[str, Path], steps: int, 
     if alone:
         places = ", ".join(place for place, _ in alone.most_common(3)) + " and others" * (len(alone) > 3)
         lines.append(f"{alone.total():,} calls have no counterpart, and count through later results: in {places}")
+    lines += verdict.notes
     values = _with(values, "rounding" if bits else "same_bits")
     return replace(case, message="\n".join([*lines, changes]), values=values, warnings=warnings)
 

@@ -56,7 +56,7 @@ def describe(result: Result) -> str:
 
 
 def code_of(result: Result) -> list[str]:
-    """Returns a line for a message, with the file, the line number and the source code, or none if those are unknown."""
+    """Returns a line for a message, with the file, the line number and the source code, if those are known."""
     where = "in the backward pass of" if result.phase == Phase.BACKWARD else "at"
     text = linecache.getline(result.file, result.line).strip()
     return [f"{where} {result.file}:{result.line}: {text}".removesuffix(": ")] if result.file else []
@@ -84,19 +84,20 @@ def _other_option(comparison: Comparison, ours: Result, theirs: Result) -> Origi
 
 def _among_unpaired(comparison: Comparison, seen: Result, own: list[Result], other: list[Result]) -> Origin | None:
     """Looks for the cause among the results before `seen` that could not be paired, in the run and in the record."""
+    unpaired = set(map(id, own))
     for result in own:
-        twins = [one for one in other if one.role == result.role and bool(one.roundoff) == bool(result.roundoff)]
-        is_first = not any(comparison.run.results[at] is one for at in result.inputs for one in own)
-        if result.role in (Role.INPUT, Role.PART) and is_first and twins and elements(result) > 1:
-            if all(distance(result, twin) != 0 for twin in twins):
+        if result.role in (Role.INPUT, Role.PART) and elements(result) > 1:
+            twins = [one for one in other if one.role == result.role and bool(one.roundoff) == bool(result.roundoff)]
+            is_first = not any(id(comparison.run.results[at]) in unpaired for at in result.inputs)
+            if is_first and twins and all(distance(result, twin) != 0 for twin in twins):
                 shapes = [twin.shape for twin in twins]
                 detail = "" if result.shape in shapes else f"its shape is {result.shape}, and was {shapes[0]}"
                 return Origin(Cause.DATA, result, detail)
-    if drawn := next((result for result in own if result.role == Role.RANDOM), None):
-        if any(result.role in (Role.RANDOM, Role.GRAPH) for result in other):
-            return Origin(
-                Cause.RANDOM, drawn, "each kind of device, and the compiler, draws its own" * bool(seen.module)
-            )
+    drawn = next((result for result in own if result.role == Role.RANDOM), None)
+    if drawn and (twin := next((one for one in other if one.role in (Role.RANDOM, Role.GRAPH)), None)):
+        same_kernel = (twin.op, twin.device) == (drawn.op, drawn.device)
+        detail = "" if same_kernel else "each kind of device, and compiled code, draws its own"
+        return (same_kernel and _other_option(comparison, drawn, twin)) or Origin(Cause.RANDOM, drawn, detail)
     for results, whose in ((own, "this run"), (other, "the record")):
         if lower := next((one for one in results if asked_for(one) > comparison.precision.allowed(one)), None):
             where = lower if results is own else seen

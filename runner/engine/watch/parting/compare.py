@@ -5,12 +5,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from runner.core.stored.trace import PROJECTIONS, Phase, Result, Role
+from runner.core.stored.trace import PROJECTIONS, Growth, Phase, Result, Role
 from runner.engine.watch.parting import limits
 from runner.engine.watch.parting.limits import FLIPS, SLACK, STEEP, Precision
 from runner.engine.watch.parting.lineup import TINY, Lineup
 from runner.engine.watch.parting.run import CHECKPOINTS, COMPUTED, FEW, Run, distance, elements
 
+LOOK_BACK = 3  # An op with a pole is allowed the distances of this many ops before its inputs.
 NEAR = 0.25  # Results further apart than this are not paired by their values, whatever rounding may explain.
 # An input may have been made from the model's results by code that is not seen. That explains at most this distance.
 MAX_AMBIENT = 0.03
@@ -140,6 +141,12 @@ class Comparison:
         if result.role == Role.INPUT and not result.roundoff:
             return math.inf if self._flipped and elements(result) <= TINY else 0.0
         limit = limits.limit(result, [(run.results[at], self._level(run, at)) for at in result.inputs], roundoff)
+        if result.growth == Growth.STEEP and result.role == Role.OP:
+            # The small elements of a softmax may differ far more than the whole does, as its own inputs still show.
+            earlier = result.inputs
+            for _ in range(LOOK_BACK):
+                earlier = [at for later in earlier for at in run.results[later].inputs[:1]]
+                limit = max([limit, *(SLACK * self._level(run, at) for at in earlier)])
         if result.role == Role.INPUT and number not in run.initial:
             return limit + SLACK * max(self._ambient, min(self._scalars, MAX_AMBIENT))
         return max(limit, SLACK * self._of_unseen(run, result)) if result.role == Role.UNSEEN else limit

@@ -63,16 +63,16 @@ def limit(result: Result, inputs: list[tuple[Result, float]], roundoff: float) -
         return math.inf if differs else 0.0
     gains = _gains(result, [one for one, _ in inputs])
     explained = max((gain * apart for gain, (_, apart) in zip(gains, inputs, strict=True)), default=0)
-    own = max(roundoff, FLOAT32_KERNELS) * _cancellation(result, inputs, gains)
+    own = max(roundoff, FLOAT32_KERNELS) * _cancellation(result, gains)
     if result.growth == Growth.JUMPS and differs:
         explained = max(explained, FLIPS, elements(result) ** -0.5)
     elif result.growth in (Growth.STEEP, Growth.UNBOUNDED):
-        explained *= STEEP * max(1, _ratio(inputs[0][0], result)) if inputs else 0
+        explained *= STEEP * max(1, _ratio(inputs[0][0], result) if inputs and result.role != Role.GRAPH else 1)
         own *= STEEP if result.role == Role.GRAPH or result.growth == Growth.UNBOUNDED else 1
     elif result.growth == Growth.PRODUCT:  # Training moves weights in the directions that their inputs have.
         explained *= _terms(result, [one for one, _ in inputs]) ** 0.25
     if inputs and result.growth != Growth.SCALES:
-        own *= math.sqrt(max(1, elements(inputs[0][0]) / max(elements(result), 1) / LONG_SUM))
+        own *= math.sqrt(max(1, _summed(result, inputs[0][0]) / LONG_SUM))
     total = SLACK * explained + ROUNDINGS * own
     return total if total < 1 else math.inf
 
@@ -91,7 +91,7 @@ def likely(result: Result, inputs: list[tuple[Result, float]], roundoff: float) 
     if largest and result.growth == Growth.JUMPS:
         explained = max(explained, FLIPS)
     rounds = result.role in (Role.OP, Role.COPY, Role.GRAPH, Role.RANDOM)
-    own = max(roundoff / 2, USUAL_FLOAT32_KERNELS) * _cancellation(result, inputs, gains) if rounds else 0
+    own = max(roundoff / 2, USUAL_FLOAT32_KERNELS) * _cancellation(result, gains) if rounds else 0
     return min(math.hypot(explained, own), 1.0)
 
 
@@ -101,6 +101,8 @@ def _gains(result: Result, inputs: list[Result]) -> list[float]:
     growth, first = result.growth, inputs[0]
     if result.role in (Role.PART, Role.RECEIVED):  # All of a source's difference may lie in this part.
         return [max(1, _ratio(one, result, by_norm=True)) for one in inputs]
+    if result.role == Role.GRAPH:  # A small vector is a bias, which may be all noise and still change little.
+        return [min(1, rms(one) * SLACK) if one.roundoff and len(one.shape) == 1 else 1 for one in inputs]
     if growth == Growth.ADDS:
         alpha = result.options.get("alpha", 1)
         scale = max(1, abs(alpha)) if isinstance(alpha, (int, float)) else 1
@@ -110,8 +112,13 @@ def _gains(result: Result, inputs: list[Result]) -> list[float]:
         gain = max(1, usual / rms(result)) if rms(result) else 1 + 1e12 * usual
         return [gain if any(one is factor for factor in factors) else _ratio(one, result) for one in inputs]
     gain = 1.0
-    if growth == Growth.SUMS:
+    if growth == Growth.SCALES and len(inputs) == 2 and "mul" in result.op and rms(result):
+        gain = rms(first) * rms(inputs[1]) / rms(result)  # One factor may be small just where the other is large.
+    elif _is_filter_gradient(result) and rms(result):
+        gain = rms(first) * rms(inputs[1]) * math.sqrt(_summed(result, first)) / rms(result)
+    elif growth == Growth.SUMS:
         gain = _ratio(first, result, by_norm=True)
+        gain *= max(1, rms(inputs[-1])) if "log_softmax" in result.op else 1  # Its backward op takes exponentials.
     elif growth == Growth.EXPONENTIAL:  # An absolute difference of the argument becomes a relative one.
         gain = rms(first)
     elif growth == Growth.ORDINARY:
@@ -119,7 +126,7 @@ def _gains(result: Result, inputs: list[Result]) -> list[float]:
     return [max(1, gain) if one.roundoff else 1 for one in inputs]
 
 
-def _cancellation(result: Result, inputs: list[tuple[Result, float]], gains: list[float]) -> float:
+def _cancellation(result: Result, gains: list[float]) -> float:
     """Returns how much larger the terms are that the op rounds, than its result."""
     return 1 if result.growth == Growth.EXPONENTIAL else max([1, *gains])
 
@@ -134,6 +141,15 @@ def _factors(inputs: list[Result]) -> list[Result]:
 def _terms(result: Result, inputs: list[Result]) -> float:
     """Estimates the length of a product's sums."""
     return max(1, math.sqrt(math.prod(map(elements, _factors(inputs)[:2])) / max(elements(result), 1)))
+
+
+def _is_filter_gradient(result: Result) -> bool:
+    return result.op == "aten.convolution_backward" and result.name == "output 1"
+
+
+def _summed(result: Result, first: Result) -> float:
+    """Returns how many elements of an op's first input go into one of its result."""
+    return elements(first) / max(result.shape[0] if _is_filter_gradient(result) else elements(result), 1)
 
 
 def rms(result: Result) -> float:

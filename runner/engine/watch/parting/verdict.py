@@ -34,6 +34,7 @@ class Verdict:
     first_bits: Result | None = None
     doubt: str = ""  # This says why too little was compared for a pass.
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     received: list[Parting] = field(default_factory=list)
     sent: dict[int, float] = field(default_factory=dict)
     lined_up: float = 0.0
@@ -103,7 +104,7 @@ def _judge_lineup(comparison: Comparison, verdict: Verdict) -> None:
         whose = "this run" if ours else "the record"
         text = f"{describe(first)} at {first.file}:{first.line}, in step {first.step} of {whose}"
         if comparison.run.trains:
-            verdict.warnings.append(f"not compared: nothing in the other run lines up with {text}")
+            verdict.notes.append(f"not compared: nothing in the other run lines up with {text}")
         elif ours and theirs and Role.GRAPH not in (ours[0].role, theirs[0].role):
             origin = Origin(Cause.PATH, first, f"the record has {describe(theirs[0])}")
             verdict.parting = Parting(origin, first.step, 0)
@@ -112,7 +113,7 @@ def _judge_lineup(comparison: Comparison, verdict: Verdict) -> None:
     if comparison.aside and comparison.aside.ours is not None:
         result = comparison.run.results[comparison.aside.ours]
         text = f"{describe(result)} differs in step {result.step}, but no op takes it to a module, a loss or a weight"
-        verdict.warnings.append(" ".join([f"{text},", *code_of(result)]).rstrip(","))
+        verdict.notes.append(" ".join([f"{text},", *code_of(result)]).rstrip(","))
 
 
 def _follow_steps(record: Trace, trace: Trace, detailed: int, roundoff: float, verdict: Verdict) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.core.secrets.redaction import Redactor
-from runner.core.stored.trace import Growth, Role
+from runner.core.stored.trace import Growth, Result, Role
 from runner.worker.pytorch import compat
 from runner.worker.pytorch.arguments import Kwargs, holds_tensor
 from runner.worker.pytorch.flags import ATTENTION_KERNELS, switch
@@ -65,10 +65,12 @@ class Sites:
         if node is not None and not torch.is_grad_enabled():
             return self._by_node.get(node, Site())
         found = self._stack.here()
-        site = Site(self._name(found.modules), *_line(found.file, found.line))
+        return Site(self._name(found.modules), *_line(found.file, found.line))
+
+    def note_forward(self, call: Result) -> None:
+        """Keeps the site of a call that has just returned, for its backward pass."""
         if torch.is_grad_enabled():
-            self._by_node.setdefault(compat.last_node_number(), site)
-        return site
+            self._by_node.setdefault(compat.last_node_number(), Site(call.module, call.file, call.line, call.code))
 
     def _name(self, modules: tuple[nn.Module, ...]) -> str:
         """Returns the innermost module's path and class, the same with or without DDP and torch.compile."""
@@ -111,7 +113,7 @@ def growth_of(traits: OpTraits) -> Growth:
 def growth_of_call(traits: OpTraits, bound: Kwargs) -> Growth:
     if traits.name == "div" and bound.get("rounding_mode"):
         return Growth.JUMPS
-    if traits.name == "div" and isinstance(divisor := bound["other"], Tensor) and divisor.numel() > 1:
+    if traits.name == "div" and isinstance(divisor := bound.get("other"), Tensor) and divisor.numel() > 1:
         # An update such as Adam's divides each element by its own size, which may be rounding noise.
         return Growth.UNBOUNDED if divisor.shape == getattr(bound["self"], "shape", None) else Growth.STEEP
     return growth_of(traits)

@@ -120,6 +120,7 @@ class Tracer:
 
     @_step_of_tracing
     def _after_op(self, traits: OpTraits, calls: list[Result], parts: list[tuple[Args, Kwargs]], returned: Any) -> None:
+        self._sites.note_forward(calls[0])
         for at, (call, (args, kwargs)) in enumerate(zip(calls, parts, strict=True)):
             own = returned[at : at + 1] if traits.per_tensor and isinstance(returned, list) else returned
             for name, tensor in traits.results(args, kwargs, own).items():
@@ -145,7 +146,7 @@ class Tracer:
 
     @_step_of_tracing
     def _after_graph(self, call: Result, versions: list[tuple[Tensor, int]], returned: Any) -> None:
-        self._sites.here()  # The graph's backward node has been made by now.
+        self._sites.note_forward(call)
         written = [tensor for tensor, version in versions if compat.version_of(tensor) != version]
         if any(map(_is_parameter, written)):
             call = call._replace(growth=Growth.UNBOUNDED)
