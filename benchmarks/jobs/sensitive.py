@@ -2,7 +2,8 @@
 
 python sensitive.py [bf16] [plain]
 
-`plain` chooses plain attention, a loop over experts, and `foreach` optimizers. Each model makes 8 steps, at a high learning rate.
+`plain` chooses plain attention, a loop over experts, and `foreach` optimizers.
+Each model makes 8 steps, at a high learning rate.
 """
 
 import sys

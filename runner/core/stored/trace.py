@@ -3,6 +3,7 @@
 The job writes it into the session's folder. `--record` keeps it, and `--against` compares it with a kept one.
 """
 
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ SUFFIX = ".trace"  # of the file in the session's folder
 DEFAULT_STEPS = 10
 # A trace takes no more results of ops once it has the first number of bytes, and nothing at all from the second on.
 FULL, MAX_BYTES = 120 * 2**20, 128 * 2**20
+WITH_STATE = "parameters with a state"  # This count is among the options of an optimizer.
 PROJECTIONS = 16  # A sketch has at most this many numbers.
 
 
@@ -66,16 +68,16 @@ class Result(NamedTuple):
     file: str
     line: int
     code: int  # This is a 16-bit checksum of the line's text, which stays the same if the line moves.
-    inputs: list[int]  # These are the numbers of the results that it was computed from.
-    parameters: list[int]  # These are the ones among them that were read as a module's parameters.
-    options: dict[str, Any]
-    growth: str
-    draws: str  # For a random op, this is a hash of the generator's state before the call.
-    device: str
-    dtype: str
-    shape: list[int]
-    roundoff: float  # This is the unit roundoff of its dtype, and 0 for integers.
-    shortened: float  # This is the roundoff of a product's operands, if the job has asked for TF32 or the like.
+    inputs: Sequence[int] = ()  # These are the numbers of the results that it was computed from.
+    parameters: Sequence[int] = ()  # These are the ones among them that were read as a module's parameters.
+    options: Mapping[str, Any] = {}
+    growth: str = Growth.SCALES
+    draws: str = ""  # For a random op, this is a hash of the generator's state before the call.
+    device: str = ""
+    dtype: str = ""
+    shape: Sequence[int] = ()
+    roundoff: float = 0.0  # This is the unit roundoff of its dtype, and 0 for integers.
+    shortened: float = 0.0  # This is the roundoff of a product's operands, if the job has asked for TF32 or the like.
     fingerprint: str = ""  # This is a hash of its bits. It is empty if the tensor could not be read.
     norm: float | None = None  # It has two digits. Integers and tensors that are not finite have neither this,
     sketch: str = ""  # nor these random projections, which are little-endian float32 in Base64.

@@ -114,7 +114,8 @@ def _compared(case: CaseResult, path: str, traces: dict[str, Path], steps: int, 
         theirs, ours = (", ".join(sorted(names)[:MAX_NAMED]) for names in (index["processes"], traces))
         raise UnusableRecord(f"does not fit: it is of {theirs}, and this run has {ours}")
     steps = min(steps, index["steps"])
-    verdicts, settings = {}, {}
+    verdicts: dict[str, Verdict] = {}
+    settings: dict[str, list[str | None]] = {}
     for name, file in traces.items():
         record, trace = stored.read_trace(path, index["processes"][name]), Trace.parse(file.read_bytes())
         try:

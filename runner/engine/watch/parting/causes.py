@@ -4,10 +4,13 @@ import linecache
 from dataclasses import dataclass
 from enum import Enum
 
-from runner.core.stored.trace import Phase, Result, Role
+from runner.core.stored.trace import WITH_STATE, Phase, Result, Role
 from runner.engine.watch.parting.compare import Comparison, Difference
 from runner.engine.watch.parting.limits import asked_for
 from runner.engine.watch.parting.run import CHECKPOINTS, COMPUTED, Run, distance, elements
+
+MADE = (*COMPUTED, Role.UNSEEN)
+WITHIN = "its ops and their options are not seen; if it is compiled, set TORCH_COMPILE_DISABLE=1 in both runs"
 
 
 class Cause(Enum):
@@ -35,7 +38,7 @@ def find_origin(comparison: Comparison, found: Difference) -> Origin:
         return Origin(Cause.PATH, missing, "only the record has it, and the line is the record's")
     ours = run.results[found.ours]
     if found.theirs is None:
-        return Origin(Cause.PATH, ours, f"the record has none of the shape {ours.shape}" if ours.dtype else "")
+        return Origin(Cause.PATH, ours, "the record has none, or one of another shape")
     theirs = record.results[found.theirs]
     own, other = _unpaired(comparison, run, found.ours), _unpaired(comparison, record, found.theirs)
     origin = _other_option(comparison, ours, theirs) or _among_unpaired(comparison, ours, own, other)
@@ -43,7 +46,7 @@ def find_origin(comparison: Comparison, found: Difference) -> Origin:
         origin = Origin(Cause.DATA if ours.role == Role.INPUT else Cause.RANDOM, ours)
     if not origin and _takes_other_tensors(comparison, ours, theirs):
         origin = Origin(Cause.DATA, ours, "it takes other tensors than in the record, or takes them in another order")
-    origin = origin or Origin(Cause.RESULT, ours)
+    origin = origin or Origin(Cause.RESULT, ours, WITHIN if ours.role in (Role.GRAPH, Role.UNSEEN) else "")
     if any(run.results[number] is origin.result for number in run.initial):
         return Origin(Cause.WEIGHTS, origin.result, origin.detail)
     return origin
@@ -73,7 +76,7 @@ def _unpaired(comparison: Comparison, run: Run, number: int) -> list[Result]:
 
 def _other_option(comparison: Comparison, ours: Result, theirs: Result) -> Origin | None:
     changed = comparison.changed_options(ours, theirs)
-    if ours.role == Role.OPTIMIZER and (states := changed.get("parameters with a state")):
+    if ours.role == Role.OPTIMIZER and (states := changed.get(WITH_STATE)):
         detail = f"the optimizer has a state for {states[1]} parameters, and in the record for {states[0]}"
         return Origin(Cause.WEIGHTS, ours, detail)
     details = [f"{name} is {now!r}, and was {was!r}" for name, (was, now) in changed.items()]
@@ -102,11 +105,14 @@ def _among_unpaired(comparison: Comparison, seen: Result, own: list[Result], oth
         if lower := next((one for one in results if asked_for(one) > comparison.precision.allowed(one)), None):
             where = lower if results is own else seen
             return Origin(Cause.OPTION, where, f"only {whose} computes in {_precision(lower)}")
-    ours, theirs = (next((one for one in results if one.role in COMPUTED), None) for results in (own, other))
+    ours, theirs = (next((one for one in results if one.role in MADE), None) for results in (own, other))
     if ours and theirs and (ours.op, ours.shape) == (theirs.op, theirs.shape):
         return _other_option(comparison, ours, theirs) or Origin(Cause.RESULT, ours)
-    if ours and ours.role == Role.GRAPH and any(result.role == Role.RANDOM for result in other):
-        return Origin(Cause.RANDOM, ours, "compiled code draws other numbers than eager code")
+    hidden = [one for one in (*own, *other) if one.role in (Role.GRAPH, Role.UNSEEN) and one.fingerprint]
+    if hidden and any(result.role == Role.RANDOM for result in other):
+        return Origin(Cause.RANDOM, hidden[0], "compiled code draws other numbers than eager code")
+    if hidden:
+        return Origin(Cause.RESULT, hidden[0], WITHIN)
     if theirs:
         return Origin(Cause.PATH, ours or seen, " ".join([f"the record has {describe(theirs)}", *_place(theirs)]))
     return Origin(Cause.PATH, ours, "the record has no such op") if ours else None

@@ -5,11 +5,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from runner.core.stored.trace import PROJECTIONS, Growth, Phase, Result, Role
+from runner.core.stored.trace import Growth, Phase, Result, Role
 from runner.engine.watch.parting import limits
 from runner.engine.watch.parting.limits import FLIPS, SLACK, STEEP, Precision
 from runner.engine.watch.parting.lineup import TINY, Lineup
-from runner.engine.watch.parting.run import CHECKPOINTS, COMPUTED, FEW, Run, distance, elements
+from runner.engine.watch.parting.run import CHECKPOINTS, COMPUTED, FEW, Run, distance, elements, projections
 
 LOOK_BACK = 3  # An op with a pole is allowed the distances of this many ops before its inputs.
 NEAR = 0.25  # Results further apart than this are not paired by their values, whatever rounding may explain.
@@ -115,9 +115,9 @@ class Comparison:
 
     def _accept(self, number: int, counterpart: int, found: Difference) -> None:
         result, level = self.run.results[number], found.distance
-        if level is None or (level and result.roundoff and elements(result) < 2 * PROJECTIONS):
-            # A sketch of a few numbers may show far less than the real distance.
-            level = max(level or 0, self._level(self.run, number), self._level(self.record, counterpart))
+        if level is None or (level and _understatement(result) > 1):
+            likely = max(self._level(self.run, number), self._level(self.record, counterpart))
+            level = likely if level is None else max(level, min(likely, level * _understatement(result)))
         level = min(level, 1.0)
         self._levels[self.run][number] = self._levels[self.record][counterpart] = level
         self.lineup.pair(number, counterpart)
@@ -184,6 +184,11 @@ class Comparison:
                 return
             if result.role in CHECKPOINTS and result.role != Role.STATE and number not in placed:
                 self.parting = Difference(None, number, result.step)
+
+
+def _understatement(result: Result) -> float:
+    """Returns by what factor a sketch of few numbers may show too little. Beyond SLACK, that has a chance of 1e-5."""
+    return 10 ** (5 / len(projections(result))) / SLACK if result.sketch and elements(result) > 1 else 1
 
 
 def _largest_unseen(run: Run) -> dict[int, float]:

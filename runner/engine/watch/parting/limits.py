@@ -26,6 +26,9 @@ FLIPS = 0.05
 TF32 = 2.0**-10
 # A GPU shortens the float32 operands of these by default, so between two kinds of device that counts as rounding.
 SHORTENED_BY_DEFAULT = re.compile("conv|rnn|graph")
+# The backward op of one of these layers subtracts terms whose sizes no result shows, so its limit is this much wider.
+LAYERS, LAYER_BACKWARD = re.compile("(norm|attention|rnn|lstm|convolution).*backward"), 4
+NORMALISES = re.compile("(batch|layer|group)_norm")
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ def limit(result: Result, inputs: list[tuple[Result, float]], roundoff: float) -
         explained *= _terms(result, [one for one, _ in inputs]) ** 0.25
     if inputs and result.growth != Growth.SCALES:
         own *= math.sqrt(max(1, _summed(result, inputs[0][0]) / LONG_SUM))
-    total = SLACK * explained + ROUNDINGS * own
+    total = (SLACK * explained + ROUNDINGS * own) * (LAYER_BACKWARD if LAYERS.search(result.op) else 1)
     return total if total < 1 else math.inf
 
 
@@ -102,7 +105,10 @@ def _gains(result: Result, inputs: list[Result]) -> list[float]:
     if result.role in (Role.PART, Role.RECEIVED):  # All of a source's difference may lie in this part.
         return [max(1, _ratio(one, result, by_norm=True)) for one in inputs]
     if result.role == Role.GRAPH:  # A small vector is a bias, which may be all noise and still change little.
-        return [min(1, rms(one) * SLACK) if one.roundoff and len(one.shape) == 1 else 1 for one in inputs]
+        shares = (max(rms(one), _ratio(one, result)) if len(one.shape) == 1 else 1 for one in inputs)
+        return [min(1, SLACK * share) for share in shares]
+    if growth == Growth.STEEP and NORMALISES.search(result.op):  # The same holds for a norm's weight and bias.
+        return [min(1, _ratio(one, result)) if at in (1, 2) else 1 for at, one in enumerate(inputs)]
     if growth == Growth.ADDS:
         alpha = result.options.get("alpha", 1)
         scale = max(1, abs(alpha)) if isinstance(alpha, (int, float)) else 1

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from runner.core.stored.trace import Phase, Result, Role
+from runner.core.stored.trace import Growth, Phase, Result, Role
 
 CHECKPOINTS = (Role.LOSS, Role.OPTIMIZER, Role.GRADIENT, Role.WEIGHT, Role.STATE)
 COMPUTED = (Role.OP, Role.RANDOM, Role.GRAPH)
@@ -43,7 +43,7 @@ class Trace:
                 trace.steps = int(entry["steps"])
                 continue
             result = Result(*(shared.setdefault(item, item) if type(item) is str else item for item in entry))
-            if not all(0 <= number < len(trace.results) for number in result.inputs + result.parameters):
+            if not all(0 <= number < len(trace.results) for number in (*result.inputs, *result.parameters)):
                 raise ValueError("a result comes before its inputs")
             trace.results.append(result)
         return trace
@@ -56,11 +56,18 @@ class Run:
         self.trace, self.results = trace, list(trace.results)
         self.numbers: list[int] = []  # These are the results to compare, in the order in which they were made.
         same: dict[int, int] = {}  # A plain copy stands for its source, so a move to a GPU is no difference.
+        gradients: dict[str, int] = {}
         for number, result in enumerate(self.results):
             if result.step > steps:
                 break
             inputs, parameters = ([same.get(at, at) for at in own] for own in (result.inputs, result.parameters))
             self.results[number] = result._replace(inputs=inputs, parameters=parameters)
+            if result.role == Role.GRADIENT:
+                gradients[result.name] = number
+            if result.role in (Role.WEIGHT, Role.STATE) and distance(result, self.results[inputs[0]]) != 0:
+                # A kernel that is not seen has updated it, as those of some optimizers outside of torch do.
+                inputs += [gradients[result.name]] if result.name in gradients else []
+                self.results[number] = self.results[number]._replace(growth=Growth.UNBOUNDED)
             if result.role == Role.COPY and len(inputs) == 1 and distance(result, self.results[inputs[0]]) == 0:
                 same[number] = inputs[0]
             elif result.role != Role.ALL_WEIGHTS:
@@ -92,17 +99,17 @@ class Run:
 
     def _initial_weights(self) -> set[int]:
         """Returns the results from which the first values of the parameters and of the optimizer's state come."""
+        first_loss = next((at for at in self.numbers if self.results[at].role == Role.LOSS), len(self.results))
         wanted: set[int] = set()
         found = set()
         for number in reversed(self.numbers):
             result = self.results[number]
-            if number in wanted and (
-                result.role == Role.INPUT or (result.phase == Phase.FORWARD and not result.module)
-            ):
+            is_early = result.step == 1 if result.role == Role.INPUT else number < first_loss and not result.module
+            if number in wanted and is_early:
                 found.add(number)
                 wanted.update(result.inputs)
             wanted.update(result.inputs if result.phase == Phase.OPTIMIZER else result.parameters)
-        return {number for number in found if self.results[number].step == 1}
+        return found
 
 
 def elements(result: Result) -> int:

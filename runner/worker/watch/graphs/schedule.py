@@ -121,7 +121,7 @@ class Graphs:
         self._records.add(record)
         if record.device.type == "cuda":
             self._follow("torch._inductor.cudagraph_trees", "CUDAGraphTreeManager", "run", self._around_cuda_graphs)
-        return lambda *args: self._trace(record, args) if self._watch.tracer.in_detail else self._run(record, args)
+        return lambda *args: self._trace(record, args) if self._watch.tracer.follows_graphs else self._run(record, args)
 
     def _trace(self, record: GraphRecord, args: tuple[Any, ...]) -> Any:
         watch, kind = self._watch, record.device.type

@@ -6,6 +6,7 @@ import math
 import re
 import sys
 import zlib
+from collections.abc import Hashable
 from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -41,7 +42,8 @@ GROWTH = {
     Growth.STEEP: "reciprocal|r?sqrt|pow|log(2|10|1p|it)?|xlogy|a?tan2?|acosh?|asin|atanh|erfinv|(cum)?prod|.*entropy.*"
     "|.*(attention|_norm)(?!.*backward).*",
     Growth.EXPONENTIAL: "exp.*|sinh?|cosh?|polar|(_safe|_masked)?_softmax",
-    Growth.SUMS: "(nan|cum)?sum|.*_add|.*backward.*|_?index_put.*|col2im|_fft.*|embedding|index|index_select|gather",
+    Growth.SUMS: "(nan|cum)?sum|.*_add|.*backward.*|_?index_put.*|col2im|_fft.*|embedding|index|index_select|gather"
+    "|.*_copy|take|masked_select",
 }
 
 
@@ -78,11 +80,11 @@ class Sites:
         if not own:
             return ""
         root, names = own[-1], None
-        if type(root).__hash__:  # A dataclass has no hash.
+        if isinstance(root, Hashable):  # A dataclass has no hash.
             names = self._names.get(root)
         if names is None:
             names = {id(module): WRAPPERS.sub("", name).rstrip(".") for name, module in root.named_modules()}
-            if type(root).__hash__:
+            if isinstance(root, Hashable):
                 self._names[root] = names
         path = next(names[id(module)] for module in own if id(module) in names)
         return f"{path} ({type(own[0]).__name__})" if path else type(own[0]).__name__
