@@ -35,7 +35,6 @@ from runner.worker.watch.nonfinite.origins import in_shape_inference
 from runner.worker.watch.nonfinite.scans import Scans
 from runner.worker.watch.schedule import SHAPES, Reason, Schedule
 from runner.worker.watch.screens import Screens
-from runner.worker.watch.trace import Tracer
 from runner.worker.watch.windows import Windows, is_regular
 from runner.worker.watch.work import OUR_FAILURE, Group, Stopwatch, cpu_time
 
@@ -71,6 +70,8 @@ class Watch:
 
     def begin(self, forked: bool = False) -> None:
         """Starts anew, also in a forked child. That need not check again what its parent has."""
+        from runner.worker.watch.trace import Tracer  # It uses parts of `ranks`, which imports this module.
+
         if forked:  # The child must not free its parent's events and pinned memory, as it cannot use their device.
             self._inherited.append(vars(self).copy())
         self.budget = self.schedule.budget = Budget(self.settings.overhead)

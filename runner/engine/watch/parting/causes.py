@@ -42,8 +42,8 @@ def find_origin(comparison: Comparison, found: Difference) -> Origin:
     theirs = record.results[found.theirs]
     own, other = _unpaired(comparison, run, found.ours), _unpaired(comparison, record, found.theirs)
     origin = _other_option(comparison, ours, theirs) or _among_unpaired(comparison, ours, own, other)
-    if not origin and ours.role in (Role.INPUT, Role.RANDOM):
-        origin = Origin(Cause.DATA if ours.role == Role.INPUT else Cause.RANDOM, ours)
+    if not origin and ours.role in (Role.INPUT, Role.PART, Role.RANDOM):
+        origin = Origin(Cause.RANDOM if ours.role == Role.RANDOM else Cause.DATA, ours)
     if not origin and _takes_other_tensors(comparison, ours, theirs):
         origin = Origin(Cause.DATA, ours, "it takes other tensors than in the record, or takes them in another order")
     origin = origin or Origin(Cause.RESULT, ours, WITHIN if ours.role in (Role.GRAPH, Role.UNSEEN) else "")

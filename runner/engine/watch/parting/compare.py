@@ -8,7 +8,7 @@ from typing import Any
 from runner.core.stored.trace import Growth, Phase, Result, Role
 from runner.engine.watch.parting import limits
 from runner.engine.watch.parting.limits import FLIPS, SLACK, STEEP, Precision
-from runner.engine.watch.parting.lineup import TINY, Lineup
+from runner.engine.watch.parting.lineup import TINY, Lineup, is_data
 from runner.engine.watch.parting.run import CHECKPOINTS, COMPUTED, FEW, Run, distance, elements, projections
 
 LOOK_BACK = 3  # An op with a pole is allowed the distances of this many ops before its inputs.
@@ -82,7 +82,7 @@ class Comparison:
                 if found.distance is not None and found.distance <= min(found.limit, NEAR):
                     self._accept(number, nearest, found)
                     return
-            if result.role != Role.INPUT or (counterpart := lineup.other_input(result)) is None:
+            if not is_data(result) or (counterpart := lineup.other_input(result)) is None:
                 return
         found = self._measure(number, counterpart)
         if self._is_unexplained(result, self.record.results[counterpart], found):

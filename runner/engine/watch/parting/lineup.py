@@ -46,7 +46,7 @@ class Lineup:
         if not candidates and result.roundoff and result.phase != Phase.OPTIMIZER:
             if result.role in (Role.GRAPH, Role.UNSEEN):
                 candidates += islice(self._free(self._by_size, _size(result)), GRAPH_CANDIDATES)
-            elif result.role == Role.INPUT:
+            elif is_data(result):
                 candidates += islice(self._free(self._inputs, _input(result)), CANDIDATES)
             else:
                 candidates += islice(self._free(self._by_module, _module(result)), CANDIDATES)
@@ -59,6 +59,7 @@ class Lineup:
         for number in islice(self._free(self._inputs, _input(result)), GRAPH_CANDIDATES):
             other = self._record.results[number]
             alike = other.shape == result.shape and (elements(result) > TINY or other.code == result.code)
+            alike &= [self.pairs.get(at) for at in result.inputs] == list(other.inputs)
             if alike and number in self._record.matters and _bits(other) not in self._own_bits:
                 return number
         return None
@@ -104,6 +105,12 @@ class Lineup:
         return (number for number in reversed(numbers) if number not in self._taken)
 
 
+def is_data(result: Result) -> bool:
+    """Returns whether a result is an input, or a slice that is taken outside of the model, as a batch may be."""
+    is_slice = result.role == Role.PART and result.phase == Phase.FORWARD and not result.module
+    return is_slice or result.role == Role.INPUT
+
+
 def _grouped(run: Run, key: Key) -> dict[Hashable, list[int]]:
     groups = defaultdict(list)
     for number in run.numbers:
@@ -130,4 +137,4 @@ def _of_graph(result: Result) -> Hashable:
 
 
 def _input(result: Result) -> Hashable:
-    return (result.step, elements(result), result.roundoff > 0) if result.role == Role.INPUT else None
+    return (result.step, result.role, elements(result), result.roundoff > 0) if is_data(result) else None

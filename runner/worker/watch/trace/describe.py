@@ -29,6 +29,7 @@ from runner.worker.watch.ranks.sketches import to_bytes
 NO_OPTIONS = frozenset(
     ["device", "dtype", "layout", "memory_format", "pin_memory", "non_blocking", "generator", "half_to_float"]
 ) | {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+FILLS = ("fill_value", "value", "s")  # An integer under one of these names may be a token, so it is not kept.
 MAX_LISTED = 16  # An option keeps this many items of a list.
 WRAPPERS = re.compile(r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(\.|$)")
 
@@ -142,7 +143,11 @@ def unread_arguments(traits: OpTraits) -> frozenset[str]:
 def options_of(values: Kwargs) -> Kwargs:
     """Returns the numbers, switches and words among a call's arguments, or in an optimizer's group."""
     wanted = (item for item in values.items() if item[0] not in NO_OPTIONS and not holds_tensor(item[1]))
-    return {str(name): _plain(value) for name, value in wanted if value is not None}
+    return {
+        str(name): _plain(value)
+        for name, value in wanted
+        if value is not None and not (name in FILLS and type(value) is int)
+    }
 
 
 def _plain(value: Any) -> Any:

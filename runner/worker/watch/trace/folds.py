@@ -40,17 +40,17 @@ class Fold(NamedTuple):
 
 def fold(tensor: Tensor) -> Fold | None:
     """Returns None for a dtype whose values cannot be read. The order of the elements in memory does not matter."""
-    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     if flat.is_complex():
         flat = torch.view_as_real(flat).reshape(-1)
     if flat.dtype in INTEGERS:
-        return Fold(len(flat), _weighted_sums(flat.long(), torch.int64, 1), None)
+        return Fold(flat.numel(), _weighted_sums(flat.long(), torch.int64, 1), None)
     if str(flat.dtype).startswith("torch.float8"):
         flat = flat.float()
     if flat.dtype not in FLOATS:
         return None
     bits = _weighted_sums(_as_words(flat), torch.int64, 1)
-    return Fold(len(flat), bits, _weighted_sums(flat, torch.float32, WIDTH).float())
+    return Fold(flat.numel(), bits, _weighted_sums(flat, torch.float32, WIDTH).float())
 
 
 def combined(folds: Sequence[Fold]) -> Fold:
@@ -84,17 +84,17 @@ def finish(folds: Sequence[Fold]) -> list[tuple[str, float | None, str]]:
 def _as_words(flat: Tensor) -> Tensor:
     """Returns the bits of a contiguous vector as 64-bit integers, with zeros to fill the last."""
     per_word = 8 // flat.itemsize
-    if (missing := -len(flat) % per_word) or flat.storage_offset() % per_word or len(flat) < 2:
+    if (missing := -flat.numel() % per_word) or flat.storage_offset() % per_word or flat.numel() < 2:
         flat = torch.cat([flat, flat.new_zeros(missing or per_word)])
     return flat.view(torch.int64)
 
 
 def _weighted_sums(flat: Tensor, dtype: torch.dtype, width: int) -> Tensor:
-    whole, rest = divmod(len(flat), BLOCK)
-    terms = (flat[-rest or len(flat) :] if whole else flat) * _some_weights(flat.device, dtype, whole % SHIFTS, rest)
+    whole, rest = divmod(flat.numel(), BLOCK)
+    terms = (flat[whole * BLOCK :] if whole else flat) * _some_weights(flat.device, dtype, whole % SHIFTS, rest)
     if missing := -rest % width:
         terms = torch.constant_pad_nd(terms, (0, missing))
-    total = terms.view(len(terms) // width, width).sum(0)
+    total = terms.view(-1, width).sum(0)
     at_once = 1 if flat.is_cpu else BLOCKS_AT_ONCE
     for first in range(0, whole, at_once):
         shape = (min(at_once, whole - first), BLOCK)

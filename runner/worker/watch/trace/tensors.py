@@ -11,7 +11,7 @@ from runner.worker.pytorch.arguments import tensors_among
 from runner.worker.pytorch.queues import readable
 from runner.worker.watch.ranks.sketches import is_plain
 from runner.worker.watch.trace.folds import Fold, fold
-from runner.worker.watch.trace.memory import Memory
+from runner.worker.watch.trace.memory import Memory, Span
 from runner.worker.watch.trace.writer import Writer
 
 MAX_SOURCES = 1024  # Memory that unseen code has written remembers this many results that it may come from.
@@ -35,9 +35,8 @@ class Tensors:
 
     def read(self, call: Result, tensor: Tensor) -> int:
         """Returns the number of the result that a tensor holds. If there is none yet, it is added."""
-        first_use = call._replace(name="", options={}, shortened=0.0)
         if not has_values(tensor):
-            return self.add(first_use._replace(role=Role.UNSEEN, op="a tensor that cannot be read"), tensor)
+            return self.add(_used_by(call, Role.UNSEEN, "a tensor that cannot be read"), tensor)
         storage, span = self.memory.find(tensor)
         if (number := storage.holds(span)) is None:
             sources = storage.sources(span)
@@ -50,15 +49,14 @@ class Tensors:
                 role, op = Role.UNSEEN, "code that is not seen"
             else:
                 role, op = Role.INPUT, "an input"
-            result = first_use._replace(role=role, op=op, inputs=sources, growth=Growth.ORDINARY)
-            number = storage.read[span] = self.add(result, tensor)
+            number = storage.read[span] = self.add(_used_by(call, role, op, sources), tensor)
         return number
 
     def write(self, result: Result, tensor: Tensor) -> None:
         if has_values(tensor) and tensor.numel():
             storage, span = self.memory.find(tensor)
             storage.write(span, self.add(result, tensor))
-            if span.end - span.start >= tensor.untyped_storage().nbytes():
+            if _is_whole(tensor, span):
                 storage.unseen = None
 
     def add(self, result: Result, tensor: Tensor, folded: Fold | None = None) -> int:
@@ -82,9 +80,20 @@ class Tensors:
     def written_unseen(self, tensors: Iterable[Tensor], role: Role, op: str, inputs: Sequence[int]) -> None:
         for tensor in filter(has_values, tensors):
             storage, span = self.memory.find(tensor)
-            storage.unseen = role, op, list(dict.fromkeys([*inputs, *storage.sources(span)]))[:MAX_SOURCES]
+            is_replaced = role is Role.RECEIVED and _is_whole(tensor, span)
+            earlier = [] if is_replaced else storage.sources(Span(0, tensor.untyped_storage().nbytes(), 0))
+            storage.unseen = role, op, list(dict.fromkeys([*inputs, *earlier]))[:MAX_SOURCES]
             storage.written.clear()
             storage.read.clear()
+
+
+def _is_whole(tensor: Tensor, span: Span) -> bool:
+    return span.elements * tensor.itemsize >= tensor.untyped_storage().nbytes()
+
+
+def _used_by(call: Result, role: Role, op: str, sources: Sequence[int] = ()) -> Result:
+    """Returns a result that no traced call has made. It has the place of the call that first uses it."""
+    return call._replace(role=role, op=op, name="", inputs=sources, growth=Growth.ORDINARY, shortened=0.0)
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -123,6 +123,9 @@ class Tracer:
             for name, tensor in traits.results(args, kwargs, own).items():
                 if call.role is Role.PART:  # The rest of it may still be unwritten, so it is read when it is used.
                     self._tensors.written_unseen([tensor], Role.PART, call.op, call.inputs)
+                elif tensor.is_cpu and call.inputs and call.role is Role.COPY and _is_pending(traits, args, kwargs):
+                    storage, span = self._tensors.memory.find(tensor)  # It cannot be read yet, so its source stands in.
+                    storage.write(span, call.inputs[0])
                 else:
                     self._tensors.write(call._replace(name=name), tensor)
 
@@ -293,6 +296,11 @@ class Tracer:
             if role in (Role.WEIGHT, Role.STATE):  # The next step then starts from what both runs have.
                 storage, span = self._tensors.memory.find(tensor)
                 storage.write(span, number)
+
+
+def _is_pending(traits: OpTraits, args: Args, kwargs: Kwargs) -> bool:
+    """Returns whether a copy to the host may still be under way when its call has returned."""
+    return bool(traits.bind(args, kwargs).get("non_blocking")) and not all(one.is_cpu for one in tensors_among(args))
 
 
 def _local(values: Args) -> list[Tensor]:

@@ -21,7 +21,8 @@ class Writer:
     def __init__(self, folder: Path) -> None:
         self._path = folder / f"{time.time_ns()}-{os.getpid()}{SUFFIX}"  # The names sort by the time of the start.
         self._pending: list[tuple[Result, Fold | None]] = []
-        self._streams: set[Any] = set()
+        self._streams: set[tuple[torch.device, Any]] = set()
+        self._note: dict[str, Any] = {}
         self._bytes = 0
         self.count = 0
 
@@ -34,16 +35,20 @@ class Writer:
         self._pending.append((result, fold))
         self.count += 1
         if fold and not fold.bits.is_cpu:
-            self._streams.add(current_stream(fold.bits.device))
-        if len(self._pending) >= BATCH and (not fold or readable(fold.bits.device)):
+            self._streams.add((fold.bits.device, current_stream(fold.bits.device)))
+        if len(self._pending) >= BATCH:
             self.flush()
         return self.count - 1
 
     def flush(self, **note: Any) -> None:
         """Writes the results that have been added, and then a note on the process, if one is given."""
-        pending, self._pending = self._pending, []
-        for stream in self._streams - {None}:
-            stream.synchronize()
+        self._note |= note
+        if not all(readable(device) for device, _ in self._streams):  # A wait would break the capture of a graph.
+            return
+        pending, note, self._pending, self._note = self._pending, self._note, [], {}
+        for _, stream in self._streams:
+            if stream is not None:
+                stream.synchronize()
         self._streams.clear()
         results = [result for result, _ in pending]
         by_device: dict[torch.device, dict[int, Fold]] = defaultdict(dict)
