@@ -3,6 +3,7 @@
 The job writes it into the session's folder. `--record` keeps it, and `--against` compares it with a kept one.
 """
 
+import zlib
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
@@ -81,3 +82,8 @@ class Result(NamedTuple):
     fingerprint: str = ""  # This is a hash of its bits. It is empty if the tensor could not be read.
     norm: float | None = None  # It has two digits. Integers and tensors that are not finite have neither this,
     sketch: str = ""  # nor these random projections, which are little-endian float32 in Base64.
+
+
+def checksum(text: str) -> int:
+    """Returns 16 bits that tell most texts apart, and give none away."""
+    return zlib.crc32(ascii(text).encode()) % 2**16

@@ -58,7 +58,8 @@ def record_each(folder, variants):
     """Returns the trace of each variant, and what the job printed."""
     project = Project(folder)
     job = [sys.executable, str(JOB), *variants]
-    done = project.command("watch", "--record", "all", "--steps", str(STEPS), "--", *job, env={"MY_TOKEN": SECRET})
+    env = {"MY_TOKEN": SECRET, "OMP_NUM_THREADS": "1"}  # A fork cannot use its parent's threads.
+    done = project.command("watch", "--record", "all", "--steps", str(STEPS), "--", *job, env=env)
     assert done.code == 0, done.stderr
     entries = json.loads(next(folder.glob("all/*.json")).read_text())["processes"].values()
     traces = [gzip.decompress((folder / "all" / entry["file"]).read_bytes()) for entry in entries]
@@ -186,6 +187,15 @@ def test_a_run_that_ends_early_or_a_trace_that_was_cut_off_is_no_pass(traces, fi
     assert (case.outcome, "give --steps 2" in case.message) == (Outcome.SKIPPED, True)
     for cut in (traces["base"][:5000], traces["base"][: traces["base"].index(b'{"rank"')]):
         assert finish(cut, against=True).outcome is Outcome.ERROR
+
+
+def test_a_first_difference_after_the_detailed_steps_is_not_taken_for_rounding(traces, finish):
+    finish(traces["base"], record=True)
+    later = edited(
+        traces["base"], lambda one: scaled(one, 1.0001) if (one.step, one.role) == (6, "all weights") else one
+    )
+    case = finish(later, against=True)
+    assert (case.outcome, "with --steps 6" in case.message) == (Outcome.SKIPPED, True)
 
 
 def test_a_record_that_is_missing_damaged_newer_or_of_other_ranks_fails(traces, finish, tmp_path):

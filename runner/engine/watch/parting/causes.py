@@ -1,12 +1,14 @@
 """Says where a difference that rounding does not explain has come from, and what kind of cause it has."""
 
 import linecache
+import os
 from dataclasses import dataclass
 from enum import Enum
 
-from runner.core.stored.trace import WITH_STATE, Phase, Result, Role
+from runner.core.stored.trace import WITH_STATE, Phase, Result, Role, checksum
 from runner.engine.watch.parting.compare import Comparison, Difference
 from runner.engine.watch.parting.limits import asked_for
+from runner.engine.watch.parting.lineup import is_data
 from runner.engine.watch.parting.run import CHECKPOINTS, COMPUTED, Run, distance, elements
 
 MADE = (*COMPUTED, Role.UNSEEN)
@@ -41,9 +43,10 @@ def find_origin(comparison: Comparison, found: Difference) -> Origin:
         return Origin(Cause.PATH, ours, "the record has none, or one of another shape")
     theirs = record.results[found.theirs]
     own, other = _unpaired(comparison, run, found.ours), _unpaired(comparison, record, found.theirs)
-    origin = _other_option(comparison, ours, theirs) or _among_unpaired(comparison, ours, own, other)
-    if not origin and ours.role in (Role.INPUT, Role.PART, Role.RANDOM):
-        origin = Origin(Cause.RANDOM if ours.role == Role.RANDOM else Cause.DATA, ours)
+    origin = Origin(Cause.DATA, ours) if is_data(ours) else None
+    origin = origin or _other_option(comparison, ours, theirs) or _among_unpaired(comparison, ours, own, other)
+    if not origin and ours.role == Role.RANDOM:
+        origin = Origin(Cause.RANDOM, ours)
     if not origin and _takes_other_tensors(comparison, ours, theirs):
         origin = Origin(Cause.DATA, ours, "it takes other tensors than in the record, or takes them in another order")
     origin = origin or Origin(Cause.RESULT, ours, WITHIN if ours.role in (Role.GRAPH, Role.UNSEEN) else "")
@@ -61,7 +64,8 @@ def describe(result: Result) -> str:
 def code_of(result: Result) -> list[str]:
     """Returns a line for a message, with the file, the line number and the source code, if those are known."""
     where = "in the backward pass of" if result.phase == Phase.BACKWARD else "at"
-    text = linecache.getline(result.file, result.line).strip()
+    text = linecache.getline(result.file, result.line).strip() if os.path.isfile(result.file) else ""  # noqa: PTH113
+    text = text if checksum(text) == result.code else ""  # The file may have changed, or be another machine's.
     return [f"{where} {result.file}:{result.line}: {text}".removesuffix(": ")] if result.file else []
 
 

@@ -58,8 +58,8 @@ class Lineup:
         """Returns an input of the record that this input has taken the place of."""
         for number in islice(self._free(self._inputs, _input(result)), GRAPH_CANDIDATES):
             other = self._record.results[number]
-            alike = other.shape == result.shape and (elements(result) > TINY or other.code == result.code)
-            alike &= [self.pairs.get(at) for at in result.inputs] == list(other.inputs)
+            anywhere = result.role == Role.INPUT and elements(result) > TINY
+            alike = other.shape == result.shape and (anywhere or other.code == result.code)
             if alike and number in self._record.matters and _bits(other) not in self._own_bits:
                 return number
         return None

@@ -8,7 +8,7 @@ from typing import Any
 from runner.core.stored.trace import Result, Role
 from runner.engine.watch.parting.causes import Cause, Origin, code_of, describe, find_origin
 from runner.engine.watch.parting.compare import Comparison, Difference
-from runner.engine.watch.parting.limits import FLOAT32_KERNELS
+from runner.engine.watch.parting.limits import FLOAT32_KERNELS, SLACK
 from runner.engine.watch.parting.run import COMPUTED, Run, Trace, distance, elements, projections
 
 # After the detailed steps, the runs part where the loss is this many times further apart than anything was before.
@@ -65,6 +65,8 @@ def judge(record: Trace, trace: Trace, steps: int) -> Verdict:
         verdict.doubt = f"a trace reached its size limit in step {full_at}, and the rest was not compared; {fix}"
     elif trace.steps < min(steps, record.steps):
         verdict.doubt = f"the job has made {trace.steps} steps, and the record has {record.steps}"
+    elif verdict.first_bits and (step := verdict.first_bits.step) > detailed:
+        verdict.doubt = f"the bits first differ in step {step}; to see why, record and compare with --steps {step}"
     elif trace.steps != record.steps:
         verdict.warnings.append(f"the job has made {trace.steps} steps, and the record has {record.steps}")
     return verdict
@@ -134,16 +136,13 @@ def _follow_steps(record: Trace, trace: Trace, detailed: int, roundoff: float, v
                 verdict.losses = projections(was)[0], projections(loss)[0]
             largest_loss = max(largest_loss, size := max(loss.norm or 0, was.norm or 0))
             apart = point.get("loss", 0) * (size / largest_loss if size else 1)  # A loss may be near 0 by chance.
-            limit = JUMP * max(before, point.get("weights", 0) * (step > last + 1), roundoff / 30, FLOAT32_KERNELS / 30)
+            earlier = max(before, point.get("weights", 0) if step > last + 1 else 0)  # Steps may have been left out.
+            limit = max(JUMP * earlier, SLACK * max(roundoff, FLOAT32_KERNELS))
             if step > detailed and apart > limit and not verdict.parting:
                 fix = f"to find the op, record and compare with --steps {step}"
                 evidence = f"the loss is {point['loss']:.1e} apart, and until then the runs were {before:.1e} apart"
                 verdict.parting = Parting(Origin(Cause.UNKNOWN, loss, fix), step, 0, evidence)
             before = max(before, apart)
-        if step > detailed and not before and point.get("weights", 0) > JUMP * roundoff**0.5 / 30:
-            origin = Origin(Cause.UNKNOWN, ours[step, Role.ALL_WEIGHTS], f"to find the op, give --steps {step}")
-            evidence = f"the weights are {point['weights']:.1e} apart, and until then had the same bits"
-            verdict.parting = verdict.parting or Parting(origin, step, 0, evidence)
         before, last = max(before, point.get("weights", 0)), step
 
 

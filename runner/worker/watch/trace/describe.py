@@ -5,7 +5,6 @@ import linecache
 import math
 import re
 import sys
-import zlib
 from collections.abc import Hashable
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.core.secrets.redaction import Redactor
-from runner.core.stored.trace import Growth, Result, Role
+from runner.core.stored.trace import Growth, Result, Role, checksum
 from runner.worker.pytorch import compat
 from runner.worker.pytorch.arguments import Kwargs, holds_tensor
 from runner.worker.pytorch.flags import ATTENTION_KERNELS, switch
@@ -93,7 +92,7 @@ class Sites:
 
 @cache
 def _line(file: str, line: int) -> tuple[str, int, int]:
-    return redacted(file), line, zlib.crc32(ascii(linecache.getline(file, line).strip()).encode()) % 2**16
+    return redacted(file), line, checksum(linecache.getline(file, line).strip())
 
 
 @cache
@@ -157,7 +156,7 @@ def _plain(value: Any) -> Any:
         return float(value) if math.isfinite(value) else str(value)
     if isinstance(value, str):  # Only a plain word is kept, such as a mode's name. Any other text may be data.
         is_word = re.fullmatch(r"[a-zA-Z_-]{0,16}", value)
-        return redacted(value) if is_word else f"text {zlib.crc32(ascii(value).encode()) % 2**16:04x}"
+        return redacted(value) if is_word else f"text {checksum(value):04x}"
     return value if isinstance(value, int) else str(value) if isinstance(value, complex) else type(value).__name__
 
 
