@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from runner.core.stored.trace import Role
+from runner.core.stored.trace import Result
 
 # A storage that is written in more pieces than this remembers only the latest.
 MAX_PIECES = 1024
@@ -22,8 +22,7 @@ class Span(NamedTuple):
 class Storage:
     written: dict[Span, int] = field(default_factory=dict)  # This has the number of the result that each span holds.
     read: dict[Span, int] = field(default_factory=dict)  # So has this, for the other spans that were read since.
-    # If code that is not seen has written it, this has the role of its contents, that code's name, and its inputs.
-    unseen: tuple[Role, str, list[int]] | None = None
+    unseen: Result | None = None  # If code that is not seen has written it, this describes that call.
 
     def holds(self, span: Span) -> int | None:
         return self.written.get(span, self.read.get(span))
@@ -31,7 +30,7 @@ class Storage:
     def sources(self, span: Span) -> list[int]:
         """Returns the results that the span's contents were taken or computed from."""
         overlapping = [at for other, at in self.written.items() if other.start < span.end and span.start < other.end]
-        return overlapping + (self.unseen[2] if self.unseen else [])
+        return overlapping + list(self.unseen.inputs if self.unseen else ())
 
     def write(self, span: Span, number: int) -> None:
         for other in list(self.written):

@@ -42,7 +42,8 @@ class Tensors:
             sources = storage.sources(span)
             computed = call.phase is Phase.BACKWARD or call.role is Role.GRADIENT
             if storage.unseen:
-                role, op = storage.unseen[:2]
+                call = storage.unseen._replace(step=call.step, call=call.call)
+                role, op = Role(call.role), call.op
             elif sources:
                 role, op = Role.PART, "a part of a tensor"
             elif computed or (call.step > 1 and (is_parameter(tensor) or call.role is Role.STATE)):
@@ -77,12 +78,13 @@ class Tensors:
         storage, span = self.memory.find(tensor)
         return storage.holds(span) is None and (bool(storage.unseen) or not storage.written)
 
-    def written_unseen(self, tensors: Iterable[Tensor], role: Role, op: str, inputs: Sequence[int]) -> None:
+    def written_unseen(self, call: Result, tensors: Iterable[Tensor]) -> None:
+        """Notes that a call writes these tensors at a time or in a way that is not seen. They are read when used."""
         for tensor in filter(has_values, tensors):
             storage, span = self.memory.find(tensor)
-            is_replaced = role is Role.RECEIVED and _is_whole(tensor, span)
+            is_replaced = call.role is Role.RECEIVED and _is_whole(tensor, span)
             earlier = [] if is_replaced else storage.sources(Span(0, tensor.untyped_storage().nbytes(), 0))
-            storage.unseen = role, op, list(dict.fromkeys([*inputs, *earlier]))[:MAX_SOURCES]
+            storage.unseen = call._replace(inputs=list(dict.fromkeys([*call.inputs, *earlier]))[:MAX_SOURCES])
             storage.written.clear()
             storage.read.clear()
 
@@ -93,7 +95,9 @@ def _is_whole(tensor: Tensor, span: Span) -> bool:
 
 def _used_by(call: Result, role: Role, op: str, sources: Sequence[int] = ()) -> Result:
     """Returns a result that no traced call has made. It has the place of the call that first uses it."""
-    return call._replace(role=role, op=op, name="", inputs=sources, growth=Growth.ORDINARY, shortened=0.0)
+    return call._replace(
+        role=role, op=op, name="", inputs=sources, parameters=(), options={}, growth=Growth.ORDINARY, shortened=0.0
+    )
 
 
 def has_values(tensor: Tensor) -> bool:

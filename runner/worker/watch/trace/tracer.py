@@ -122,7 +122,7 @@ class Tracer:
             own = returned[at : at + 1] if traits.per_tensor and isinstance(returned, list) else returned
             for name, tensor in traits.results(args, kwargs, own).items():
                 if call.role is Role.PART:  # The rest of it may still be unwritten, so it is read when it is used.
-                    self._tensors.written_unseen([tensor], Role.PART, call.op, call.inputs)
+                    self._tensors.written_unseen(call, [tensor])
                 elif tensor.is_cpu and call.inputs and call.role is Role.COPY and _is_pending(traits, args, kwargs):
                     storage, span = self._tensors.memory.find(tensor)  # It cannot be read yet, so its source stands in.
                     storage.write(span, call.inputs[0])
@@ -175,16 +175,16 @@ class Tracer:
     @_step_of_tracing
     def kernel(self, name: str, args: Args) -> None:
         """Notes a launch of a kernel that may write any of its arguments."""
-        if self.in_detail:
+        if call := self._begin(Role.UNSEEN, name):
             tensors = list(filter(has_values, tensors_among(args)))
-            self._tensors.written_unseen(tensors, Role.UNSEEN, name, self._tensors.sources(tensors))
+            self._tensors.written_unseen(call._replace(inputs=self._tensors.sources(tensors)), tensors)
 
     @_step_of_tracing
     def collective(self, name: str, sent: Args, received: Args) -> None:
         if call := self._begin(Role.SENT, name):
             tensors = filter(has_values, tensors_among(sent))
             numbers = [self._tensors.add(self._tensors.reading(call, [tensor]), tensor) for tensor in tensors]
-            self._tensors.written_unseen(tensors_among(received), Role.RECEIVED, name, numbers)
+            self._tensors.written_unseen(call._replace(role=Role.RECEIVED, inputs=numbers), tensors_among(received))
 
     @_step_of_tracing
     def lose_track(self) -> None:
