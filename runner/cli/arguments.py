@@ -1,6 +1,7 @@
 """Every command and its flags."""
 
 import argparse
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -9,6 +10,7 @@ from typing import NoReturn
 from runner import __version__
 from runner.cli.conventions import CONVENTIONS, DEFAULT
 from runner.core.secrets.redaction import Redactor
+from runner.core.watching import KERNEL_NAME
 from runner.report.destinations import DEFAULT_JUNIT
 
 SUITE = "a suite's path, or the name of a ready suite"
@@ -146,7 +148,7 @@ def _watching(parser: argparse.ArgumentParser) -> None:
     add(
         "--reference",
         metavar="NAME=MODULE:FUNCTION",
-        type=_assignment,
+        type=_reference,
         action="append",
         default=[],
         help="check a custom op or a function against this plain torch function; repeatable",
@@ -212,6 +214,14 @@ def _duration(text: str) -> float:
     if not seconds:
         raise argparse.ArgumentTypeError("it must be more than 0")
     return seconds
+
+
+def _reference(text: str) -> tuple[str, str]:
+    name, _, reference = (part.strip() for part in text.partition("="))
+    if not KERNEL_NAME.fullmatch(name) or not re.fullmatch(r"[\w.]+[:.][\w.]+", reference):
+        examples = "mine::rms=plain:rms for a custom op, or fused:softmax=plain:softmax for a function"
+        raise argparse.ArgumentTypeError(f"write {examples}, not {text!r}")
+    return name, reference
 
 
 def _assignment(text: str) -> tuple[str, str]:

@@ -8,6 +8,7 @@ The workers of `runner run` hand over wrong calls in the same way, so they share
 """
 
 import hashlib
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,6 +19,7 @@ PROCESS = ".process"  # a file with this suffix beside a saved call says how to 
 DECLINED = ".declined"  # a file with this suffix beside a saved call says that no reproducer can be made of it
 STARTUP = Path(__file__).with_name("startup")  # goes on the job's PYTHONPATH
 OVERHEAD = 0.05
+KERNEL_NAME = re.compile(r"\w+::\w+|[\w.]+:[\w.]+")  # a custom op or a function that may have a reference
 
 
 @dataclass(frozen=True)

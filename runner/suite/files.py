@@ -1,7 +1,6 @@
 """Suite files and what they include, each read once: parsed, variables expanded, top level validated."""
 
 import os
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,10 @@ from runner.core.documents.reader import Reader
 from runner.core.documents.schema import suite_schema
 from runner.core.resources import ready_suites
 from runner.core.secrets.redaction import Redactor
+from runner.core.watching import KERNEL_NAME
 from runner.suite.models import ModelSpec, builtin_models, read_model
 from runner.suite.secrets import learn_fields, learn_value
 from runner.suite.variables import Variables
-
-KERNEL_NAME = re.compile(r"\w+::\w+|[\w.]+:[\w.]+")
 
 
 @dataclass(eq=False)

@@ -138,3 +138,9 @@ def test_another_implementation_on_the_cpu_is_the_reference(project):
     assert "reproducer" in wrong["values"]
     assert "the backward belongs to mine, and not to torch" in steep["message"]
     assert "inconclusive: the float64 reference would run the custom op mine::same" in same["message"]
+
+
+@pytest.mark.parametrize("given", ["softmax=plain:softmax", "fused:softmax", "fused:softmax=plain"])
+def test_a_malformed_reference_is_refused_before_the_job_runs(project, given):
+    done = project.command("watch", "--reference", given, "--", sys.executable, "-c", "print('ran')")
+    assert (done.code, done.stdout) == (2, "") and "fused:softmax=plain:softmax" in done.stderr
