@@ -16,6 +16,7 @@ import torch
 from runner.core.process import signals
 from runner.core.watching import SETTINGS, Settings
 from runner.machine import software
+from runner.worker.pytorch import wrapping
 from runner.worker.watch.hook import compiled, keys, regions
 from runner.worker.watch.hook.kernels import Hook
 from runner.worker.watch.hook.selftest import hook_works
@@ -96,7 +97,7 @@ def start(folder: str, after_import: AfterImport) -> None:
         watch.begin(forked=True)
         watch.judge.start()
         if not hasattr(os._exit, "__wrapped__"):  # A child of `multiprocessing` ends this way, without `atexit`.
-            _before(os, "_exit", end)
+            wrapping.before(os, "_exit", end)
 
     after_import("torch._dynamo", lambda _: watch.guarded("following torch.compile", await_the_compiler))
     after_import("triton", lambda _: watch.guarded("following Triton", regions.in_triton_kernels, region, launching))
@@ -110,24 +111,12 @@ def start(folder: str, after_import: AfterImport) -> None:
         os.fork = functools.partial(fork_between_checks, os.fork)
         os.register_at_fork(after_in_child=lambda: watch.guarded("forking", begin_in_child))
     open_window = functools.partial(keys.include, all_ops=True)
-    _before(threading.Thread, "_bootstrap_inner", open_window)
+    wrapping.before(threading.Thread, "_bootstrap_inner", open_window)
     _in_earlier_pools(open_window)
     if threading.current_thread() is not threading.main_thread():
         signals.in_the_main_thread(open_window)
     watch.journal.work.resume(window=True)
     open_window()
-
-
-def _before(owner: Any, name: str, first: Callable[[], object]) -> None:
-    """Calls a function before each call of a method."""
-    method = getattr(owner, name)
-
-    @functools.wraps(method)
-    def preceded(*args: Any, **kwargs: Any) -> Any:
-        first()
-        return method(*args, **kwargs)
-
-    setattr(owner, name, preceded)
 
 
 def _in_earlier_pools(first: Callable[[], None]) -> None:

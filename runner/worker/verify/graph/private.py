@@ -1,6 +1,5 @@
 """The private names of torch's compiler and of autograd that this package uses. They hold in torch 2.4 to 2.14."""
 
-import functools
 import inspect
 import re
 import sys
@@ -17,6 +16,7 @@ from torch._ops import HigherOrderOperator
 from torch.fx import Node
 
 from runner.worker.pytorch.compat import TORCH_FOLDER, set_eval_frame
+from runner.worker.pytorch.wrapping import around
 
 __all__ = ["HigherOrderOperator"]
 
@@ -100,11 +100,8 @@ def _not_traced(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _replace(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
-    """Puts `wrapper` in a function's place, with that function as its first argument. The result undoes this."""
-    if not (native := getattr(owner, name, None)):
-        return lambda: None
-    setattr(owner, name, functools.wraps(native)(lambda *args, **kwargs: wrapper(native, *args, **kwargs)))
-    return functools.partial(setattr, owner, name, native)
+    """Does what `around` does, if this version of torch has the function."""
+    return around(owner, name, wrapper) if getattr(owner, name, None) else lambda: None
 
 
 @contextmanager

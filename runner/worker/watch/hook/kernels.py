@@ -18,7 +18,7 @@ from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
 
 from runner.core.process.signals import ignoring, postponing
-from runner.worker.pytorch import compat
+from runner.worker.pytorch import compat, wrapping
 from runner.worker.pytorch.arguments import Args, Kwargs, tensors_of_call
 from runner.worker.watch.hook.keys import (
     ALL_OPS,
@@ -139,9 +139,9 @@ class Hook:
                 if any(map(_C._dispatch_has_kernel, names - self._known)):
                     self._hook_foreign_ops()
 
-        _after(torch.library.Library, "define", lambda library, _: self._hook_foreign_ops(library._op_defs))
-        _after(ctypes.CDLL, "__init__", lambda *_: self._hook_foreign_ops())  # `load_library` makes one.
-        _after(_ops._OpNamespace, "__getattr__", looked_up)
+        wrapping.after(torch.library.Library, "define", lambda library, _: self._hook_foreign_ops(library._op_defs))
+        wrapping.after(ctypes.CDLL, "__init__", lambda *_: self._hook_foreign_ops())  # `load_library` makes one.
+        wrapping.after(_ops._OpNamespace, "__getattr__", looked_up)
 
     def _kernel(self, name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not only_chosen_ops_count():
@@ -239,19 +239,6 @@ def _hand_over(handle: Callable[..., Any], op: Any, args: Args, kwargs: Kwargs, 
         if _C._autograd._profiler_enabled():
             return recording(False, handle, op, args, kwargs, functools.partial(recording, True, run))
         return handle(op, args, kwargs, run)
-
-
-def _after(owner: type, name: str, then: Callable[[Any, Any], object]) -> None:
-    """Calls a function with the instance and the result of each call of a method."""
-    method = getattr(owner, name)
-
-    @functools.wraps(method)
-    def followed(instance: object, /, *args: Any, **kwargs: Any) -> Any:
-        result = method(instance, *args, **kwargs)
-        then(instance, result)
-        return result
-
-    setattr(owner, name, followed)
 
 
 def _any(keys: Any) -> bool:

@@ -17,6 +17,7 @@ from runner.core.process import signals
 from runner.worker.pytorch import compat
 from runner.worker.pytorch.arguments import Args, Kwargs
 from runner.worker.pytorch.queues import readable
+from runner.worker.pytorch.wrapping import around
 from runner.worker.watch.calls import Call
 from runner.worker.watch.hook import keys
 from runner.worker.watch.judge import MAX_DRAIN
@@ -123,11 +124,11 @@ class Ranks:
         for op in (*TRANSFERS, "recv_any_source_"):
             private.intercept(f"c10d::{op}", partial(self._collective, op))
         private.intercept("_c10d_functional::wait_tensor", self._wait_tensor)
-        private.around(distributed.Work, "wait", self._wait)
-        private.around(distributed.Work, "is_completed", self._is_completed)
-        private.around(distributed.Work, "get_future", self._get_future)
+        around(distributed.Work, "wait", self._wait)
+        around(distributed.Work, "is_completed", self._is_completed)
+        around(distributed.Work, "get_future", self._get_future)
         private.around_coalescing(self._start_coalescing, self._end_coalescing)
-        private.around(torch.nn.parallel.DistributedDataParallel, "__init__", self._make_ddp)
+        around(torch.nn.parallel.DistributedDataParallel, "__init__", self._make_ddp)
 
     def _collective(self, op: str, call: Kwargs, run: Callable[[], Any]) -> Any:
         run = partial(_hidden, run)

@@ -13,6 +13,7 @@ from torch import _C, Tensor, distributed
 
 from runner.worker.pytorch import compat
 from runner.worker.pytorch.arguments import Args, Kwargs
+from runner.worker.pytorch.wrapping import around
 from runner.worker.watch.hook.modes import past_the_modes
 
 # Every thread includes this dispatch key, which lies beneath all modes and subclasses. c10d has no kernels under it.
@@ -56,17 +57,6 @@ def intercept(name: str, handle: Callable[[Kwargs, Callable[[], Any]], Any]) -> 
     library: Any = _C._dispatch_library("IMPL", namespace, "")
     library.impl(name, KEY, kernel, True)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # A thread may call the op while Python shuts down.
-
-
-def around(owner: Any, name: str, handle: Callable[..., Any]) -> None:
-    """Replaces a function by `handle`, which gets that function before the arguments."""
-    function = getattr(owner, name)
-
-    @functools.wraps(function)
-    def replaced(*args: Any, **kwargs: Any) -> Any:
-        return handle(function, *args, **kwargs)
-
-    setattr(owner, name, replaced)
 
 
 def around_default_group(handle: Callable[..., Any]) -> None:
