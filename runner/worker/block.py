@@ -37,6 +37,8 @@ def watch(*, ops: str = "all", references: Mapping[Any, Any] | None = None) -> I
     """
     if ops not in ("all", "distinct"):
         raise ValueError(f"ops is 'all' or 'distinct', not {ops!r}")
+    if not isinstance(references or {}, Mapping):
+        raise ValueError(f"references maps each kernel to its reference, and cannot be a {type(references).__name__}")
     values: Values = {}
     block = _Block(every=ops == "all")
     try:
@@ -119,6 +121,9 @@ class _Block(OpChecker):
         gaps += [f"{name}: it has a reference, but no call of it was seen" for name in uncalled]
         if self._graphs and self._graphs.why_unverified:
             gaps.append(self._graphs.why_unverified)
+        for place in sorted(self._graphs.with_own_kernels if self._graphs else ()):
+            advice = "give it a reference, and call it uncompiled or through `torch.compiler.disable`"
+            gaps.append(f"{place} has traced a kernel of yours, which was only compared with itself; {advice}")
         if gaps:
             raise Skip("\n  ".join(["inconclusive: nothing was found wrong, but this was not verified:", *gaps]))
         notes = [f"{op} was not verified: {why}" for op, why in self.why_not.items() if why.cause is not Cause.RANDOM]

@@ -139,3 +139,18 @@ def test_a_function_is_held_against_its_reference(factor):
         kernel(torch.randn(64))
     with pytest.raises(Skip, match="unused"), runner.watch(references={unused: torch.square}):
         torch.randn(64).sum()
+
+
+def test_a_kernel_that_dynamo_traces_is_not_taken_as_verified():
+    def kernel(x):
+        return 1.19 * x * x
+
+    for call, outcome in ((kernel, Skip), (torch.compiler.disable(kernel), Failure)):
+        compiled = torch.compile(lambda x, call=call: call(x + 1).sin(), backend="eager")
+        with pytest.raises(outcome, match="kernel"), runner.watch(references={kernel: torch.square}):
+            compiled(torch.randn(64))
+
+
+def test_references_must_be_a_mapping():
+    with pytest.raises(ValueError, match="cannot be a list"), runner.watch(references=[torch.square]):
+        pass

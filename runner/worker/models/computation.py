@@ -137,10 +137,10 @@ class FunctionModule(nn.Module):
         self._call = lambda *args, **kwargs: function(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return tree_map_only(_is_array, torch.tensor, self._call(*args, **kwargs))
+        return tree_map_only(is_array, torch.tensor, self._call(*args, **kwargs))
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     """Another engine answers with the arrays of NumPy."""
     return type(value).__module__ == "numpy" and hasattr(value, "ndim")
 

@@ -138,3 +138,22 @@ def test_another_implementation_on_the_cpu_is_the_reference(project):
     assert "reproducer" in wrong["values"]
     assert "the backward belongs to mine, and not to torch" in steep["message"]
     assert "inconclusive: the float64 reference would run the custom op mine::same" in same["message"]
+
+
+@pytest.mark.slow
+def test_a_graph_with_a_triton_kernel_does_not_verify_itself(project, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("PAD", "0")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    project.write("fused.py", TRITON)
+    # Dynamo traces a kernel only where there is a GPU, and only if it is not interpreted.
+    job = """
+        import torch, torch.utils._triton, fused
+        from triton.runtime import interpreter, jit
+        torch.utils._triton.has_triton = lambda *_, **__: True
+        jit.JITFunction.run = lambda self, *a, **k: interpreter.InterpretedFunction(self.fn).run(*a, **k)
+        torch.compile(lambda x: fused.softmax(x + 1), backend="eager", fullgraph=True)(torch.randn(2, 50))
+    """
+    project.write("job.py", job)
+    watch(project, {})
+    assert "only compared with itself" in (project.folder / "results.json").read_text()

@@ -1,3 +1,5 @@
+import ctypes
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -73,6 +75,37 @@ def test_a_kernel_is_never_its_own_reference(check, way, name):
     with pytest.raises(Skip, match="inconclusive: the float64 reference would run") as caught:
         checked(check, way, {})
     assert f'references: {{"{name}": "MODULE:FUNCTION"}}' in str(caught.value)
+
+
+def in_place(x):
+    x.detach().numpy()[:] *= -1
+    return x
+
+
+def into_zeros(x):
+    """An extension takes the address without a call that Python sees."""
+    result = torch.zeros_like(x)
+    ctypes.memmove(result.untyped_storage().data_ptr(), x.untyped_storage().data_ptr(), x.nbytes)
+    return result
+
+
+def through_numpy(x):
+    return torch.from_numpy(x.detach().numpy() * 2)
+
+
+@pytest.mark.parametrize("kernel", [in_place, into_zeros, through_numpy])
+def test_code_outside_of_torch_is_not_its_own_reference(kernel):
+    with pytest.raises(Skip, match=f"the very kernel under test.*{kernel.__name__}"):
+        run_check("forward", model=lambda x: kernel(x.sin()).cos(), inputs=[torch.randn(4, 8)])
+
+
+def test_a_model_may_read_values_in_numpy_and_a_reference_may_compute_there():
+    def logs(x):
+        assert x.detach().numpy().size
+        return x * torch.tensor([2.0])
+
+    assert run_check("forward", model=logs, inputs=[torch.randn(4, 8)])["error"] < 1e-6
+    assert run_check("forward", model=logs, reference=through_numpy, inputs=[torch.randn(4, 8)])["error"] < 1e-6
 
 
 def test_the_line_that_is_shown_makes_the_case_conclusive():

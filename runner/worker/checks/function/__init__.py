@@ -100,14 +100,10 @@ def _find_base(ctx: Context, subject: Subject, shapes: Shapes, trials: Trials) -
                 _require_sound_interpreter(subject, calls)
             first_call.require_independent(subject, calls, sizes, ctx.seed)
             subject.dtypes = first_call.native_dtypes(subject, device, sizes, ctx.seed)
-            wanted = any(tensor.operand(sizes).gradient for tensor in subject.inputs.tensors)
-            if (
-                wanted
-                and not subject.differentiable
-                and any(each.is_floating_point for each in subject.dtypes.values())
-            ):
+            wanted = any(tensor.spec.get("grad") for tensor in subject.inputs.tensors)  # Many kernels are forward only.
+            if wanted and not subject.differentiable:
                 why = "its result has none" if grad else refusals[-1]
-                ctx.warn(f"no gradient is verified: {why}; if that is meant, give the inputs `grad: false`")
+                ctx.warn(f"no gradient is verified, though an input has `grad: true`: {why}")
             return sizes
     raise Skip(f"inconclusive: {subject.name} refuses every shape that was tried; {refusals[0]}")
 
@@ -155,20 +151,28 @@ def _plan(subject: Subject, shapes: Shapes, trials: Trials, base: Sizes, strided
 def _report(ctx: Context, trials: Trials) -> None:
     gradients = sum(name.startswith("gradient") and verified for name, verified in trials.verified.items())
     ctx.report(shapes=len({describe(trial.sizes) for trial in trials.passed}), samples=len(trials.passed))
-    ctx.report(gradients=gradients, refused=trials.refused, excused=trials.excused)
+    ctx.report(gradients=gradients, refused=trials.refused, excused=trials.ties | trials.excused)
     ctx.report(error=trials.closest.error, limit=trials.closest.limit)
 
 
 def _require_verified(subject: Subject, shapes: Shapes, trials: Trials, base: Sizes) -> None:
     """Raises Skip if too little was compared for a pass to mean anything."""
-    if reason := trials.refused.get(str(Trial(base))) or trials.refused.get(f"{Trial(base)}, backward"):
+    if reason := _refusal(trials, Trial(base)):
         raise Skip(f"inconclusive: with {describe(base)}, {reason}")
     for name, sizes in shapes.listed.items():
         for size in sizes:
             tried = [Trial(other) for other in shapes.around(base) if other[name] == size]
-            reasons = [trials.refused.get(str(trial)) or trials.refused.get(f"{trial}, backward") for trial in tried]
+            reasons = [_refusal(trials, trial) for trial in tried]
             if all(reasons):
                 raise Skip(f"inconclusive: `sizes` asks for {name}={size}, but with {tried[0]}, {reasons[0]}")
+    for name in sorted(base.keys() - shapes.listed.keys()):
+        tried = [Trial(other) for other in shapes.around(base) if other | {name: base[name]} == base]
+        refused = [trial for trial in tried if _refusal(trials, trial)]
+        if 2 * len(refused) > len(tried):
+            raise Skip(
+                f"inconclusive: {len(refused)} of {len(tried)} sizes of {name} were not compared; with {refused[0]}, "
+                f"{_refusal(trials, refused[0])}; if that is meant, list the sizes that it takes under `sizes`"
+            )
     if loose := [subject.label(name) for name, verified in trials.verified.items() if not verified]:
         raise Skip(
             f"inconclusive: rounding in {subject.precision.name} moves {', '.join(loose)} so far that a wrong result "
@@ -178,10 +182,14 @@ def _require_verified(subject: Subject, shapes: Shapes, trials: Trials, base: Si
         raise Skip("inconclusive: the reference gives no tensor, or only zeros; give the inputs a `range`")
 
 
+def _refusal(trials: Trials, trial: Trial) -> str | None:
+    return trials.refused.get(str(trial)) or trials.refused.get(f"{trial}, backward")
+
+
 def _warn(ctx: Context, trials: Trials) -> None:
     headings = {
         "calls were not compared": trials.refused,
-        "results are off by what a tie, rounding or one of torch's own ops explains": trials.excused,
+        "results are off by what rounding or one of torch's own ops explains": trials.excused,
     }
     for heading, calls in headings.items():
         if calls:

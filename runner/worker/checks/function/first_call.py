@@ -23,6 +23,7 @@ from runner.worker.pytorch.tensors import HOST
 from runner.worker.verify.float64 import float64_functions
 
 TORCH_NAMESPACES = ("aten", "prim", "prims", "profiler")
+NOT_THE_USERS = (TORCH_FOLDER, str(PACKAGE))
 # torch gives these nodes to the results of a custom op that has no backward formula.
 NO_BACKWARD = ("WarnNotImplemented", "NotImplemented")
 NO_FORMULA = "no autograd formula was registered"
@@ -57,7 +58,9 @@ class Calls:
             package = str(called.__module__ or "torch").partition(".")[0]
             if package not in sys.stdlib_module_names and package not in ("torch", "numpy"):
                 self.kernels[called] = f"{called.__module__}.{called.__name__}"
-        elif event == "call" and not code.co_filename.startswith((TORCH_FOLDER, str(PACKAGE))):
+            elif called.__name__ in ("numpy", "data_ptr") and not code.co_filename.startswith(NOT_THE_USERS):
+                self.kernels[code] = f"{code.co_name}, which computes outside of torch"
+        elif event == "call" and not code.co_filename.startswith(NOT_THE_USERS):
             module = str(frame.f_globals.get("__name__"))
             if code.co_name == "run" and module in ("triton.runtime.jit", "triton.runtime.interpreter"):
                 self.triton = getattr(frame.f_locals.get("self"), "__name__", "unnamed")

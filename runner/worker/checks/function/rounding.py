@@ -2,7 +2,8 @@
 
 The limits assume that a result moves smoothly with its inputs. That is not so at a tie, such as that of two equal
 maxima, at a kink such as ReLU's, or where a step leaves the range of fp16. So the reference is run again with each step
-rounded to the dtype, and with its ties broken in other ways. One such run that is about as far off explains it.
+rounded to the dtype, and with its ties broken in other ways. One such run must be about as far off. So that no
+fault hides behind a tie, the elements and the sums that no run moves must still be right.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,46 +26,81 @@ GRIDS = 6  # Each run with rounded steps has its own grid of values. The first i
 TIE_BREAKS = 8  # There are this many pairs of runs that break ties, and three times as many for integer results.
 TIE_ROUNDINGS = 2  # Values this close count as tied, since a step that only the function has may change their order.
 FLOAT32_SUM = 2.0**-22  # A sum in float32 is off by several roundings.
+JUMP = 1 / 8  # A gradient that moves by this share of itself is taken to be at a tie.
 NEAR_ZERO = 1e-30  # Zeros are moved by a share of this.
 MARGIN = 2  # A run explains an error of up to this many times its own.
+LOCAL_MARGIN = 4  # This is the same for one element, or for the sums along an axis, which vary more.
 
 
-def explained_by_rounding(reference: FunctionReference, results: Results, wrong: dict[str, Measure]) -> set[str]:
-    """Returns the names of those `wrong` results that the reference gets as wrong under rounding."""
+def explained_by_rounding(reference: FunctionReference, results: Results, wrong: dict[str, Measure]) -> dict[str, bool]:
+    """Returns those `wrong` results that the reference gets as wrong under rounding, and whether ties alone do that."""
     right = reference.results
     names = {name for name in wrong if name in results and name in right and results[name].shape == right[name].shape}
     names = {name for name in names if not wrong[name].flaw}
     names -= {name for name in names if name.startswith("operand") and name not in reference.written}
-    # Each wrong integer must be one that some run changes.
-    integers = {name: results[name] != right[name] for name in names if not right[name].is_floating_point()}
-    explained: set[str] = set()
-    for run in _runs(reference, 3 * TIE_BREAKS if integers else TIE_BREAKS):
-        if explained == names:
+    pending = {name: _Unexplained(reference, name, results[name], wrong[name]) for name in names}
+    has_integers = any(not right[name].is_floating_point() for name in names)
+    explained = {}
+    for is_tie, run in _runs(reference, 3 * TIE_BREAKS if has_integers else TIE_BREAKS):
+        if not pending:
             break
         with suppress(Exception):  # An overflow may make the reference raise.
             others = run()
-            for name in (names - explained) & others.keys():
-                other = others[name].to(results[name].dtype)
-                if name in integers:
-                    integers[name] &= other == right[name]
-                    is_explained = not integers[name].any()
-                else:
-                    # On ordinary values the run must fail too. On extreme ones it must come near that.
-                    needed = 1 if reference.values == "unit" else min(1, wrong[name].severity / MARGIN)
-                    is_as_far = _distance(results[name], right[name]) <= MARGIN * _distance(other, right[name])
-                    is_explained = is_as_far and reference.judge(name, other).severity > needed
-                if is_explained:
-                    explained.add(name)
+            for name in pending.keys() & others.keys():
+                if pending[name].is_explained_with(others[name].to(results[name].dtype)):
+                    explained[name] = is_tie
+                    del pending[name]
     return explained
 
 
-def _runs(reference: FunctionReference, tie_breaks: int) -> Iterator[Callable[[], Results]]:
-    if reference.coarsest is torch.float16:
-        yield partial(_run_in_fp16, reference)
-    for grid in range(GRIDS):
-        yield partial(_run_on_grid, reference, 2 ** (-grid / GRIDS))
+class _Unexplained:
+    """The part of one result's error that the runs so far have not explained."""
+
+    def __init__(self, reference: FunctionReference, name: str, actual: Tensor, measure: Measure) -> None:
+        self._reference, self._name, self._actual, self._measure = reference, name, actual, measure
+        self._right = reference.results[name]
+        self._elements = actual != self._right  # No run has moved these far enough.
+        self._axes = set(range(actual.ndim))  # No run has moved the sums along these far enough.
+        self._one_is_as_far = False
+
+    def is_explained_with(self, other: Tensor) -> bool:
+        """Takes the result of one more run, and returns whether the runs now explain all of the error."""
+        reference, name, right = self._reference, self._name, self._right
+        if not right.is_floating_point():
+            self._elements &= other == right
+            return not self._elements.any()
+        errors, moves = _errors(self._actual, right), _errors(other, right)
+        if not self._one_is_as_far and errors.norm() <= MARGIN * moves.norm():
+            # On ordinary values the run must fail too. On extreme ones it must come near that.
+            needed = 1 if reference.values == "unit" else min(1, self._measure.severity / MARGIN)
+            self._one_is_as_far = reference.judge(name, other).severity > needed
+        if moves.isinf().any():  # An overflow spreads in ways that differ from one formula to the next.
+            return self._one_is_as_far
+
+        moved = self._elements & (errors.abs() <= LOCAL_MARGIN * moves.abs())
+        if name.startswith("gradient"):  # Among many equal values, a few runs do not choose each one.
+            operand = reference.operands[int(name.split()[-1])]
+            jumped = (moves != 0) & (moves.abs() >= JUMP * right.abs())
+            moved |= torch.isin(operand, operand[jumped])
+        self._elements &= ~moved
+        # A tie hands a gradient from one element to another, and so leaves their sum as it was.
+        for axis in list(self._axes):
+            rounding = LOCAL_MARGIN * reference.inner_roundoff * finite(right).abs().sum(axis).norm()
+            if errors.sum(axis).norm() <= LOCAL_MARGIN * moves.sum(axis).norm() + rounding:
+                self._axes.remove(axis)
+        if self._axes or not self._one_is_as_far:
+            return False
+        return reference.judge(name, self._actual.where(self._elements, right.to(self._actual.dtype))).ok
+
+
+def _runs(reference: FunctionReference, tie_breaks: int) -> Iterator[tuple[bool, Callable[[], Results]]]:
+    """Yields each run, with whether it only breaks ties."""
     for seed in range(tie_breaks):
-        yield from (partial(_run_without_ties, reference, seed, sign) for sign in (1, -1))
+        yield from ((True, partial(_run_without_ties, reference, seed, sign)) for sign in (1, -1))
+    if reference.coarsest is torch.float16:
+        yield False, partial(_run_in_fp16, reference)
+    for grid in range(GRIDS):
+        yield False, partial(_run_on_grid, reference, 2 ** (-grid / GRIDS))
 
 
 def _run_in_fp16(reference: FunctionReference) -> Results:
@@ -105,7 +141,7 @@ def _run_without_ties(reference: FunctionReference, seed: int, sign: int) -> Res
         return reference.run_on(operands)
 
 
-def _distance(actual: Tensor, expected: Tensor) -> float:
-    """Returns the L2 norm of the errors, which is infinite if an element is wrongly NaN or infinite."""
+def _errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """Returns the error of each element, which is infinite if it is wrongly NaN or infinite."""
     errors = (actual.double() - expected).masked_fill((actual == expected) | expected.isnan(), 0)
-    return float(errors.nan_to_num(torch.inf, torch.inf, torch.inf).norm())
+    return errors.nan_to_num(torch.inf, torch.inf, torch.inf)

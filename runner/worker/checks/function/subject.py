@@ -14,6 +14,7 @@ from torch import Tensor
 from runner.core.contract import CannotCheck
 from runner.worker.checks.function.inputs import Inputs, Sizes
 from runner.worker.checks.function.shapes import describe
+from runner.worker.models.computation import is_array
 from runner.worker.models.outputs import select_outputs
 from runner.worker.pytorch.compat import tree_map_only
 from runner.worker.pytorch.dtypes import Precision
@@ -78,7 +79,7 @@ class Subject:
         """Calls the function or its reference, and returns the tensors that it gives, by their positions or keys."""
         operands = [_Alias.apply(operand) if operand.requires_grad else operand for operand in operands]
         returned = _in_order(self.inputs.arguments(operands, sizes).call(function))
-        for kind in (int, float):  # A Python number is compared too.
+        for kind in (int, float, is_array):  # Python's numbers and NumPy's arrays are compared too.
             returned = tree_map_only(kind, partial(torch.tensor, device=operands[0].device), returned)
         outputs = list(select_outputs(returned).values())
         if len(outputs) == 1:

@@ -73,6 +73,7 @@ class Trials:
         self.passed: list[Trial] = []
         self.refused: dict[str, str] = {}
         self.excused: dict[str, str] = {}
+        self.ties: dict[str, str] = {}  # These are excused too, and need no warning, as either answer is right.
         self.verified: dict[str, bool] = {}  # for each result that is not always zero, whether some trial has proved it
         self.closest = within("nothing", 0, 0)
 
@@ -211,8 +212,8 @@ class Trials:
                 self._note_verified(name, reference, actual)
             else:
                 wrong[name] = measure
-        for name in sorted(explained_by_rounding(reference, run.results, wrong)):
-            self.excused[f"{trial}: {self._subject.label(name)}"] = str(wrong.pop(name))
+        for name, is_tie in sorted(explained_by_rounding(reference, run.results, wrong).items()):
+            (self.ties if is_tie else self.excused)[f"{trial}: {self._subject.label(name)}"] = str(wrong.pop(name))
             self.verified.setdefault(name, False)
         if wrong:
             return Mismatch(trial, reference, run.results, wrong)

@@ -12,7 +12,7 @@ import torch
 
 from runner.worker.pytorch import compat
 from runner.worker.pytorch.compat import OpOverload
-from runner.worker.verify.references import is_op
+from runner.worker.verify.references import TRAMPOLINE_FILE, is_op
 
 Function = Callable[..., Any]
 Handler = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]  # It gets the original, and the call's arguments.
@@ -101,7 +101,7 @@ def _replace_code(function: FunctionType, handle: Handler, owner: object, undo: 
 def _trampoline(free: tuple[str, ...], original: Function, redirected: Redirect) -> Any:
     scope: dict[str, Any] = {"__name__": __name__}
     # With this file name it is no line of the user's, and yet dynamo does not take it for code of ours and skip it.
-    exec(compile(TRAMPOLINE.format(free=", ".join(free)), "<frozen runner>", "exec"), scope)
+    exec(compile(TRAMPOLINE.format(free=", ".join(free)), TRAMPOLINE_FILE, "exec"), scope)
     trampoline = scope["outer"](*free)
     trampoline.__kwdefaults__ = {"runner_targets": (torch.compiler.is_dynamo_compiling, original, redirected)}
     _never_compile_alone(trampoline.__code__)

@@ -127,7 +127,8 @@ def in_float64(
                 stack.callback(leaf.register_post_accumulate_grad_hook(partial(gradients.take, name)).remove)
             buffers, random_state_before = BufferSnapshot(module), torch.get_rng_state()
 
-            own_kernels = OwnKernels()
+            own_kernels = OwnKernels(is_exact=not rounding, is_other_model=model.output_names is not None)
+            own_kernels.note([] if model.builtin else inputs.tensors())
             stack.enter_context(own_kernels.refusing_triton())
             stack.enter_context(float64_ops(model, module, rounding, check, run_op, requested, own_kernels))
             if check:

@@ -22,6 +22,7 @@ from runner.worker.pytorch.compat import TORCH_FOLDER, version_of
 from runner.worker.pytorch.modes import name_of, tensors_in
 from runner.worker.pytorch.tensors import HOST
 from runner.worker.verify.graph import private
+from runner.worker.verify.references import TRAMPOLINE_FILE
 
 # These higher-order ops only say how their body is to be compiled, so the body is simply called.
 PLAIN_CALLS: dict[str, Callable[..., Any]] = {
@@ -95,6 +96,11 @@ class Graph:
         self._called = {_name_of_node(node) for node in nodes}
         self._higher_order = {name_of(n.target) for n in nodes if isinstance(n.target, private.HigherOrderOperator)}
         self._user_code = next((_name_of_node(node) for node in nodes if private.calls_user_code(node)), None)
+        # A user's kernel runs in the eager graph too, so that comparison says nothing of it.
+        redirected = [node for node in nodes if TRAMPOLINE_FILE in (node.meta.get("stack_trace") or "")]
+        self.has_traced_kernel = bool(redirected)  # It has the code of a function that has a reference.
+        launches = {node for node in nodes if _name_of_node(node).startswith("triton_kernel_wrapper")}
+        self.has_triton_without_reference = bool(launches.difference(redirected))
         examples = [tensors_in(node.meta.get("example_value")) for node in nodes]
         self.devices = {tensor.device for tensors in examples for tensor in tensors}
         self.device = min((device for device in self.devices if device.type != "cpu"), key=str, default=HOST)

@@ -72,6 +72,7 @@ class GraphChecks(ExitStack):
         self._incomplete: list[GraphCall] = []  # A gradient of each of these could not be kept.
         self.verified = 0
         self._gap = ""
+        self.with_own_kernels: set[str] = set()  # These graphs have run a user's kernel, which eager mode runs too.
         self.wrong = ""  # This describes the first wrong call.
 
     @classmethod
@@ -132,6 +133,8 @@ class GraphChecks(ExitStack):
         call = self._attempt(partial(GraphCall, graph, args, Modes.now(graph), self._arithmetic(graph.device)))
         if call is None:
             return compiled(*args)
+        if graph.has_traced_kernel or graph.has_triton_without_reference:
+            self.with_own_kernels.add(graph.place)
         if user := UserCall.of(graph, args):
             self._attempt(partial(self._judge_trace, call, number, user))
         backward = _AwaitedBackward(call, number, GradientHooks(graph, args))

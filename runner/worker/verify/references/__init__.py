@@ -3,6 +3,7 @@
 from runner.worker.verify.references.custom import (
     KERNELS,
     THREAD,
+    TRAMPOLINE_FILE,
     Kernel,
     announcing_triton_launches,
     computing_reference,

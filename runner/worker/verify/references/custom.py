@@ -23,6 +23,7 @@ HALVES = (torch.float16, torch.bfloat16)
 WIDENED = (torch.float32, *HALVES)
 # Every launch of a Triton kernel, compiled or interpreted, goes through the method `run` of one of these classes.
 TRITON_LAUNCHERS = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
+TRAMPOLINE_FILE = "<frozen runner>"  # The code that redirects a function to its reference has this file name.
 
 
 @dataclass(eq=False)

@@ -17,6 +17,7 @@ from runner.worker.verify.explain import Attribution
 from runner.worker.verify.graph import (
     CapturedGraph,
     GradientHooks,
+    Graph,
     GraphCall,
     Modes,
     NotCheckable,
@@ -41,6 +42,7 @@ from runner.worker.watch.watch import Watch
 from runner.worker.watch.work import cpu_time
 
 DOING = "checking a compiled graph"
+OWN_TRITON = "its Triton kernel was only compared with itself; give the function that launches it a `--reference`"
 # While a call is being checked, each custom op is awaited for this many calls after its latest.
 CUSTOM_CALLS = 4
 
@@ -177,7 +179,9 @@ class GraphCheck:
             return
         if isinstance(record.graph, CapturedGraph) and not verdict.measures:
             verdict = Verdict((), WhyNot(Cause.NO_REFERENCE, "the job has kept none of its results"))
-        self._note(checks, verdict.informative and not verdict.why_not, verdict.why_not)
+        has_triton = isinstance(record.graph, Graph) and record.graph.has_triton_without_reference
+        why_not = verdict.why_not or (WhyNot(Cause.NO_REFERENCE, OWN_TRITON) if has_triton else None)
+        self._note(checks, verdict.informative and not verdict.why_not, why_not)
         for measure in verdict.measures:
             if measure.inconclusive:
                 why = WhyNot(Cause.ILL_CONDITIONED)

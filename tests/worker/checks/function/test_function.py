@@ -40,6 +40,10 @@ def check_live(function, reference, inputs, values=None, **changes):
     return values
 
 
+def check_objects(function, reference, **entry):
+    return run_check("function", function=function, reference=reference, inputs=[ROWS], **entry)
+
+
 def tensor(*names):
     return {"$tensor": {"shape": [{"$axis": name, "times": 1} for name in names]}}
 
@@ -141,10 +145,21 @@ def test_a_case_that_proves_nothing_is_inconclusive(function, reference, reason)
 
 
 def test_refused_layouts_and_shapes_are_reported():
-    values = check("needs_whole_blocks", sizes={"rows": [3]})
-    assert "AssertionError" in values["refused"]["rows=3, width=65"]
-    assert "AssertionError" in values["refused"]["rows=3, width=64, transposed inputs"]
+    def short_and_contiguous(x):
+        assert x.is_contiguous()
+        assert x.shape[1] < 1024
+        return x * 2
+
+    values = check_objects(short_and_contiguous, lambda x: x + x, sizes={"rows": [3]})
+    assert "AssertionError" in values["refused"]["rows=3, width=4099"]
+    assert "AssertionError" in values["refused"]["rows=3, width=67, transposed inputs"]
     assert "calls were not compared" in values["warnings"][0]
+
+
+def test_a_function_that_refuses_most_sizes_needs_a_list_of_them():
+    with pytest.raises(Skip, match=r"sizes of width were not compared.*list the sizes"):
+        check("needs_whole_blocks", sizes={"rows": [3]})
+    assert check("needs_whole_blocks", sizes={"rows": [3], "width": [64, 128]})["shapes"] == 2
 
 
 def test_layouts_can_be_left_out():
@@ -154,6 +169,8 @@ def test_layouts_can_be_left_out():
 def test_a_function_without_a_backward_pass_is_verified_forward():
     values = check("tested::forward_only")
     assert values["gradients"] == 0
+    assert not values["warnings"]
+    values = check("tested::forward_only", inputs=[ROWS | {"grad": True}, {"shape": ["width"]}])
     assert values["warnings"][0].startswith("no gradient is verified")
 
 
@@ -178,6 +195,38 @@ def test_a_wrong_second_output_fails():
 def test_ties_are_excused_and_reported():
     values = check("maximum", "another_maximum", [ROWS], {"rows": [33], "width": [8, 257]}, dtype="bf16")
     assert any(call.endswith("gradient of x") for call in values["excused"])
+    assert not values["warnings"]
+
+
+@pytest.mark.parametrize("fault", [lambda dx: dx.roll(1, 1), lambda dx: dx / 2], ids=["misplaced", "halved"])
+def test_a_fault_does_not_hide_behind_ties(fault):
+    def maximum(x):
+        if x.requires_grad and x.shape[1] > 1024:
+            x.register_hook(fault)
+        return x.flip(-1).max(-1).values
+
+    sizes = {"rows": [16], "width": [8, 4096]}
+    with pytest.raises(Failure, match="gradient of x"):
+        check_live(maximum, lambda x: x.max(-1).values, [tensor("rows", "width")], sizes=sizes, dtype="bf16")
+
+
+def test_a_sort_may_order_equal_values_in_another_way():
+    functions = lambda x: x.flip(-1).sort().values, lambda x: x.sort().values
+    values = check_objects(*functions, sizes={"rows": [65], "width": [4, 65]}, dtype="bf16")
+    assert values["excused"]
+    assert not values["warnings"]
+
+
+def test_numpy_is_compared_and_is_not_its_own_reference():
+    def doubled(x):
+        return x.detach().numpy() * 2
+
+    inputs = [torch.randn(4, 9)]
+    assert check_live(doubled, lambda x: x + x, inputs)["samples"]
+    with pytest.raises(Failure, match="output 1"):
+        check_live(lambda x: (x + 1, doubled(x)), lambda x: (x + 1, x.detach().numpy() * 3), inputs)
+    with pytest.raises(Skip, match="the reference itself runs doubled"):
+        check_live(lambda x: doubled(x) + 0, lambda x: doubled(x), inputs)
 
 
 def test_what_a_function_writes_into_its_inputs_is_compared():
