@@ -143,16 +143,22 @@ def test_another_implementation_on_the_cpu_is_the_reference(project):
 @pytest.mark.slow
 def test_a_graph_with_a_triton_kernel_does_not_verify_itself(project, monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setenv("PAD", "0")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    project.write("fused.py", TRITON)
     # Dynamo traces a kernel only where there is a GPU, and only if it is not interpreted.
     job = """
-        import torch, torch.utils._triton, fused
+        import torch, torch.utils._triton, triton, triton.language as tl
         from triton.runtime import interpreter, jit
         torch.utils._triton.has_triton = lambda *_, **__: True
         jit.JITFunction.run = lambda self, *a, **k: interpreter.InterpretedFunction(self.fn).run(*a, **k)
-        torch.compile(lambda x: fused.softmax(x + 1), backend="eager", fullgraph=True)(torch.randn(2, 50))
+        @triton.jit
+        def double(x, y):
+            tl.store(y + tl.arange(0, 64), 2 * tl.load(x + tl.arange(0, 64)))
+        @torch.compile(backend="eager", fullgraph=True)
+        def doubled(x):
+            y = torch.empty_like(x)
+            double[(1,)](x + 1, y)
+            return y
+        doubled(torch.randn(64))
     """
     project.write("job.py", job)
     watch(project, {})
