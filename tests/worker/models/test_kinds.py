@@ -189,9 +189,12 @@ def test_a_file_that_is_no_graph_and_inputs_that_do_not_fit_get_a_sentence(tmp_p
         run_check("forward", **named(spec | {"inputs": {"pixels": spec["inputs"][0]}}))
 
 
-def test_an_op_without_float64_is_computed_in_float32():
+def test_a_custom_op_without_float64_needs_a_reference():
     model = made("Narrow", [{"shape": [8, 16]}], how="custom")
-    assert list(run_check("backward", **model)["unchecked_ops"]) == ["kinds.cube", "gradient of cube"]
+    with pytest.raises(Skip, match="the custom op kinds::cube"):
+        run_check("backward", **model)
+    model["references"] = {"kinds::cube": lambda x: x**3}
+    assert not run_check("backward", **model)["unchecked_ops"]
     with pytest.raises(Failure, match="relative error"):
         run_check("forward", during=off("cube"), **model)
 
