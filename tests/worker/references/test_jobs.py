@@ -144,3 +144,28 @@ def test_another_implementation_on_the_cpu_is_the_reference(project):
 def test_a_malformed_reference_is_refused_before_the_job_runs(project, given):
     done = project.command("watch", "--reference", given, "--", sys.executable, "-c", "print('ran')")
     assert (done.code, done.stdout) == (2, "") and "fused:softmax=plain:softmax" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+def test_a_graph_with_a_triton_kernel_does_not_verify_itself(project, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    # Dynamo traces a kernel only where there is a GPU, and only if it is not interpreted.
+    job = """
+        import torch, torch.utils._triton, triton, triton.language as tl
+        from triton.runtime import interpreter, jit
+        torch.utils._triton.has_triton = lambda *_, **__: True
+        jit.JITFunction.run = lambda self, *a, **k: interpreter.InterpretedFunction(self.fn).run(*a, **k)
+        @triton.jit
+        def double(x, y):
+            tl.store(y + tl.arange(0, 64), 2 * tl.load(x + tl.arange(0, 64)))
+        @torch.compile(backend="eager", fullgraph=True)
+        def doubled(x):
+            y = torch.empty_like(x)
+            double[(1,)](x + 1, y)
+            return y
+        doubled(torch.randn(64))
+    """
+    project.write("job.py", job)
+    watch(project, {})
+    assert "only compared with itself" in (project.folder / "results.json").read_text()
