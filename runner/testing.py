@@ -51,8 +51,8 @@ def run_check(
     else the CPU. `during` is entered once the target is open, as a planted fault must be. `machine` takes the place of
     this machine's facts.
     """
+    forget_users_models()
     with LiveObjects() as live, _random_state_kept():
-        live.callback(forget_users_models)
         suite = _suite(check, dict(models or {}), entry) | {"references": references or {}}
         text = as_yaml(suite, live.name_of)
         target = str(target or live.device)

@@ -127,7 +127,8 @@ def _is_own_reference(traits: OpTraits) -> bool:
 def _is_plain(value: Any) -> bool:
     if type(value) is not Tensor or value.layout is not torch.strided or value.is_nested:
         return False
-    return value.is_cpu and not compat.is_transformed(value)
+    # The gradient of `sign` is a tensor of zeros that has no memory.
+    return value.is_cpu and not compat.is_transformed(value) and not value._is_zerotensor()
 
 
 def _memory_of(tensor: Tensor, dtype: torch.dtype) -> Tensor:
