@@ -52,7 +52,11 @@ def train(changes):
     if "rounding" in changes:
         data = (data.double() * (1 + 1e-7)).float()
     torch.full((1,), TOKEN) + torch.tensor([TOKEN])
+    if "dry" in changes or "evaluated" in changes:  # Like uninitialised memory, this input differs in each run.
+        features = model.head(torch.tensor([[os.getpid() % 997 / 9] + [1.0] * 35]))
+        features.sum() if "evaluated" in changes else features.shape
     optimizer = make_optimizer()
+    average = model.key.weight.detach().clone()
     forward = torch.compile(model, backend="aot_eager") if "compiled" in changes else model
     kernel = SDPBackend.MATH if "plain" in changes else SDPBackend.FLASH_ATTENTION
     for step in range(1, 3 if "short" in changes else 7):
@@ -66,13 +70,19 @@ def train(changes):
             torch.rand(1)
         if step == 3 and "resume" in changes:
             optimizer = make_optimizer()
+        if step == 2 and "count" in changes:
+            optimizer.state[model.key.weight]["step"] = torch.tensor(7.0)
+        if step == 6 and "schedule" in changes:
+            optimizer.param_groups[0]["lr"] *= 1.2
         with sdpa_kernel(kernel), torch.autocast("cpu", torch.bfloat16, enabled="bf16" in changes):
             loss = forward(images, tokens)
         loss.backward()
         if "frozen" in changes:
             model.norm.bias.grad = None
-        optimizer.step()  # shows: resume frozen
-        optimizer.zero_grad()
+        optimizer.step()  # shows: resume frozen count kept
+        if "kept" not in changes:
+            optimizer.zero_grad()
+        average.lerp_(model.key.weight.detach(), 0.2 if "average" in changes else 0.1)  # shows: average
     return float(loss.detach())
 
 
@@ -81,6 +91,7 @@ def infer(changes):
     with torch.no_grad():
         x = nn.Linear(8, 8)(torch.randn(8, 8))
         x = x.exp() if "path" in changes else x.sin()
+        x.argmin(1) if "choice" in changes else x.argmax(1)
         return (x * 2 if "more" in changes else x).tolist()[0][0]
 
 

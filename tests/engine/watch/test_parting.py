@@ -35,13 +35,16 @@ CAUSES = {
     "epsilon": ("option", 1, "aten.native_layer_norm"),
     "path": ("path", 1, "aten.silu"),
     "frozen": ("path", 1, "the gradient"),
+    "kept": ("path", 2, "the gradient"),
+    "count": ("weights", 2, "aten.add_"),
+    "average": ("option", 2, "aten.lerp_"),
 }
 HEALTHY = ["rounding", "rounding+plain", "rounding+foreach", "fused", "rounding+compiled"]
 VARIANTS = [
     *("base", "again", "late", "short", "dropout", "dropout+draw", "bf16", "bf16+plain+rounding"),
     *HEALTHY,
     *(f"{change}+rounding" for change in CAUSES),
-    *("epsilon+plain", "permuted+compiled"),
+    *("epsilon+plain", "permuted+compiled", "schedule+rounding", "dry", "dry+again", "evaluated", "evaluated+again"),
 ]
 SECRET = "hunter2hunter2"
 TINY = """
@@ -149,6 +152,8 @@ def test_each_cause_is_named_at_its_line_though_the_bits_differ_from_the_start(c
         ("base", "bf16", "option", "it computes in bfloat16, and did in float32"),
         ("base", "epsilon+plain", "option", "eps is 1e-06, and was 1e-05"),
         ("base", "permuted+compiled", "data", "# shows: permuted"),
+        ("base", "schedule+rounding", "option", "step 6, at Adam.step"),
+        ("evaluated", "evaluated+again", "data", "an input in Linear"),
         ("base", "late", "unknown", "record and compare with --steps 6"),
     ],
 )
@@ -170,11 +175,32 @@ def test_a_result_that_is_a_thousandth_off_is_another_result_from_the_same_input
 
 
 def test_a_job_that_does_not_train_is_compared_to_its_last_op(tmp_path):
-    base, path, more = map(Trace.parse, record_each(tmp_path, ["infer", "infer+path", "infer+more"]).values())
+    variants = ["infer", "infer+path", "infer+more", "infer+choice"]
+    base, path, more, choice = map(Trace.parse, record_each(tmp_path, variants).values())
+    assert judge(base, choice, STEPS).parting.origin.result.op == "aten.argmin"
     same = judge(base, base, STEPS)
     assert (same.parting, same.doubt, same.first_bits) == (None, "", None)
     assert judge(base, path, STEPS).parting.origin.result.op == "aten.exp"
     assert "lines up with aten.mul" in judge(base, more, STEPS).doubt
+
+
+def test_a_dry_run_whose_results_are_not_used_is_left_out_and_named(compare):
+    case = compare("dry", "dry+again")
+    assert (case.values["against"], "not compared: a dry run" in case.message) == ("same_bits", True)
+
+
+def test_a_later_option_that_may_follow_from_a_loss_that_has_drifted_is_inconclusive(traces, finish):
+    finish(traces["bf16"], record=True)
+
+    def halve(one):
+        return one._replace(options=one.options | {"lr": 5e-3}) if (one.step, one.role) == (6, "optimizer") else one
+
+    drifted = edited(
+        traces["bf16+plain+rounding"],
+        lambda one: scaled(one, 1.001) if (one.step, one.role) == (5, "loss") else halve(one),
+    )
+    case = finish(drifted, against=True)
+    assert (case.outcome, "in step 6, lr is 0.005, and was 0.01" in case.message) == (Outcome.SKIPPED, True)
 
 
 def test_a_run_that_ends_early_or_a_trace_that_was_cut_off_is_no_pass(traces, finish, compare):

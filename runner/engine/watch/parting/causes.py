@@ -4,6 +4,7 @@ import linecache
 import os
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 from runner.core.stored.trace import WITH_STATE, Phase, Result, Role, checksum
 from runner.engine.watch.parting.compare import Comparison, Difference
@@ -49,6 +50,10 @@ def find_origin(comparison: Comparison, found: Difference) -> Origin:
         origin = Origin(Cause.RANDOM, ours)
     if not origin and _takes_other_tensors(comparison, ours, theirs):
         origin = Origin(Cause.DATA, ours, "it takes other tensors than in the record, or takes them in another order")
+    if not origin and ours.phase == Phase.OPTIMIZER and any(one.role == Role.INPUT for one in (*own, *other)):
+        origin = Origin(Cause.WEIGHTS, ours, "in one of the runs, a state of the optimizer was replaced")
+    if origin and not origin.result.file and ours.file:  # No line of the job adds a gradient to an earlier one.
+        origin = Origin(origin.cause, ours, f"it follows {origin.result.op} in the {origin.result.phase} pass")
     origin = origin or Origin(Cause.RESULT, ours, WITHIN if ours.role in (Role.GRAPH, Role.UNSEEN) else "")
     if any(run.results[number] is origin.result for number in run.initial):
         return Origin(Cause.WEIGHTS, origin.result, origin.detail)
@@ -78,15 +83,19 @@ def _unpaired(comparison: Comparison, run: Run, number: int) -> list[Result]:
     return [run.results[at] for at in sorted(found - paired)]
 
 
-def _other_option(comparison: Comparison, ours: Result, theirs: Result) -> Origin | None:
-    changed = comparison.changed_options(ours, theirs)
+def origin_of_options(ours: Result, changed: dict[str, tuple[Any, Any]], *more: str) -> Origin | None:
     if ours.role == Role.OPTIMIZER and (states := changed.get(WITH_STATE)):
         detail = f"the optimizer has a state for {states[1]} parameters, and in the record for {states[0]}"
         return Origin(Cause.WEIGHTS, ours, detail)
-    details = [f"{name} is {now!r}, and was {was!r}" for name, (was, now) in changed.items()]
+    details = [*(f"{name} is {now!r}, and was {was!r}" for name, (was, now) in changed.items()), *more]
+    return Origin(Cause.OPTION, ours, "; ".join(details)) if details else None
+
+
+def _other_option(comparison: Comparison, ours: Result, theirs: Result) -> Origin | None:
+    details = []
     if max(asked_for(ours), asked_for(theirs)) > comparison.precision.allowed(ours, theirs):
         details.append(f"it computes in {_precision(ours)}, and did in {_precision(theirs)}")
-    return Origin(Cause.OPTION, ours, "; ".join(details)) if details else None
+    return origin_of_options(ours, comparison.changed_options(ours, theirs), *details)
 
 
 def _among_unpaired(comparison: Comparison, seen: Result, own: list[Result], other: list[Result]) -> Origin | None:

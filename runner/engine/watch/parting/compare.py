@@ -52,16 +52,17 @@ class Comparison:
         self._find_missing_checkpoint()
 
     def changed_options(self, ours: Result, theirs: Result) -> dict[str, tuple[Any, Any]]:
-        """Returns each option that differs, with its values in the record and in the run."""
-        if ours.options == theirs.options:
-            return {}
-        tolerance = SAME_NUMBER + min(SLACK * self._scalars, MAX_READ_NUMBER)
-        pairs = {name: (theirs.options[name], ours.options[name]) for name in ours.options if name in theirs.options}
-        return {name: pair for name, pair in pairs.items() if not _same(*pair, tolerance)}
+        return changed_options(ours, theirs, SLACK * self._scalars)
 
     def unverified(self, run: Run) -> list[Result]:
         """Returns the calls of which no result was compared, either by itself or through what was made from it."""
-        reached = run.with_ancestors(self.paired(run))
+        # Any rounding may change an index, so an index vouches for nothing, unless a graph has returned the same.
+        vouching = (
+            ours if run is self.run else theirs
+            for ours, theirs in self.lineup.pairs.items()
+            if _vouches(self.run.results[ours], self.record.results[theirs])
+        )
+        reached = run.with_ancestors(vouching) | self.paired(run)
         verified = {run.results[number].call for number in reached}
         results = (run.results[number] for number in run.numbers if number in run.matters)
         return [result for result in results if result.role in COMPUTED and result.call not in verified]
@@ -184,6 +185,19 @@ class Comparison:
                 return
             if result.role in CHECKPOINTS and result.role != Role.STATE and number not in placed:
                 self.parting = Difference(None, number, result.step)
+
+
+def changed_options(ours: Result, theirs: Result, explained: float) -> dict[str, tuple[Any, Any]]:
+    """Returns each option that differs by more than is explained, with its values in the record and in the run."""
+    if ours.options == theirs.options:
+        return {}
+    tolerance = SAME_NUMBER + min(explained, MAX_READ_NUMBER)
+    pairs = {name: (theirs.options[name], ours.options[name]) for name in ours.options if name in theirs.options}
+    return {name: pair for name, pair in pairs.items() if not _same(*pair, tolerance)}
+
+
+def _vouches(ours: Result, theirs: Result) -> bool:
+    return bool(ours.roundoff) or (Role.GRAPH in (ours.role, theirs.role) and distance(ours, theirs) == 0)
 
 
 def _understatement(result: Result) -> float:

@@ -6,6 +6,7 @@ import math
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from runner.core.stored.trace import Growth, Phase, Result, Role
@@ -73,6 +74,8 @@ class Run:
             elif result.role != Role.ALL_WEIGHTS:
                 self.numbers.append(number)
         self.trains = any(self.results[number].role == Role.LOSS for number in self.numbers)
+        self.dry_run = self._dry_run() if self.trains else set()
+        self.numbers = [number for number in self.numbers if number not in self.dry_run]
         self.matters = self.with_ancestors(self._ends())
         self.initial = self._initial_weights()
 
@@ -81,6 +84,20 @@ class Run:
         for number in reversed(self.numbers):
             if number in found:
                 found.update(self.results[number].inputs)
+        return found
+
+    def _dry_run(self) -> set[int]:
+        """Returns what is computed before the first loss from floating-point inputs, if only modules use any of it.
+
+        A job does that to learn a shape, often on uninitialised memory.
+        """
+        results = [(number, self.results[number]) for number in self.numbers]
+        users = (at for at, one in results if one.role in CHECKPOINTS or (one.role in COMPUTED and not one.module))
+        used, found = self.with_ancestors(users), set[int]()
+        for number, result in takewhile(lambda item: item[1].role != Role.LOSS, results):
+            is_source = result.role == Role.INPUT and result.roundoff and number not in used
+            if is_source or not found.isdisjoint(result.inputs):
+                found.add(number)
         return found
 
     def _ends(self) -> list[int]:
@@ -95,7 +112,12 @@ class Run:
             if (result.module and result.role in COMPUTED)
             or result.role in CHECKPOINTS
             or (result.role == Role.SENT and result.roundoff and elements(result) > FEW)
+            or (result.role == Role.OP and elements(result) > FEW and self._reads_weights(result))
         ]
+
+    def _reads_weights(self, result: Result) -> bool:
+        """Returns whether it is made from trained weights, as their moving average is."""
+        return any(self.results[at].role == Role.WEIGHT for at in result.inputs)
 
     def _initial_weights(self) -> set[int]:
         """Returns the results from which the first values of the parameters and of the optimizer's state come."""

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runner.core.stored.trace import Result, Role
-from runner.engine.watch.parting.causes import Cause, Origin, code_of, describe, find_origin
-from runner.engine.watch.parting.compare import Comparison, Difference
+from runner.engine.watch.parting.causes import Cause, Origin, code_of, describe, find_origin, origin_of_options
+from runner.engine.watch.parting.compare import Comparison, Difference, changed_options
 from runner.engine.watch.parting.limits import FLOAT32_KERNELS, SLACK
 from runner.engine.watch.parting.run import COMPUTED, Run, Trace, distance, elements, projections
 
 # After the detailed steps, the runs part where the loss is this many times further apart than anything was before.
 JUMP = 300
+# A schedule may follow the loss. Once the runs are this far apart, rounding may have changed one of its decisions.
+MAY_DECIDE = 1e-4
 ENOUGH = 0.5  # At least this share of each run's calls must be compared, by themselves or through later results.
 MAX_NAMED = 20
 # In a step, a cause on one rank comes before its effect on the others, and the forward pass before the rest.
@@ -60,6 +62,7 @@ def judge(record: Trace, trace: Trace, steps: int) -> Verdict:
     elif full_at > 1:
         _judge_lineup(comparison, verdict)
     _follow_steps(record, trace, detailed, comparison.precision.coarsest, verdict)
+    _follow_options(record, trace, detailed, verdict)
     if full_at <= steps:
         fix = f"give --steps {full_at - 1}" if full_at > 1 else "give the job less work before its first step ends"
         verdict.doubt = f"a trace reached its size limit in step {full_at}, and the rest was not compared; {fix}"
@@ -101,7 +104,10 @@ def _judge_lineup(comparison: Comparison, verdict: Verdict) -> None:
         if len({result.call for result in own}) >= (1 - ENOUGH) * len(calls):
             verdict.doubt = "too little of the two runs could be lined up"
     verdict.lined_up = round(min(shares), 4)
-    ours, theirs = ([result for result in results if result.roundoff] for results in unverified)
+    ours, theirs = (
+        _uncompared(comparison.run, comparison.record, unverified[0]),
+        _uncompared(comparison.record, comparison.run, unverified[1]),
+    )
     if first := next(iter(ours or theirs), None):
         whose = "this run" if ours else "the record"
         text = f"{describe(first)} at {first.file}:{first.line}, in step {first.step} of {whose}"
@@ -112,10 +118,40 @@ def _judge_lineup(comparison: Comparison, verdict: Verdict) -> None:
             verdict.parting = Parting(origin, first.step, 0)
         else:
             verdict.doubt = f"nothing in the other run lines up with {text}"
+    dry_run = (comparison.run.results[number] for number in sorted(comparison.run.dry_run))
+    if dry := next((result for result in dry_run if result.module), None):
+        verdict.notes.append(f"not compared: a dry run before the first loss, at {dry.file}:{dry.line}")
     if comparison.aside and comparison.aside.ours is not None:
         result = comparison.run.results[comparison.aside.ours]
         text = f"{describe(result)} differs in step {result.step}, but no op takes it to a module, a loss or a weight"
         verdict.notes.append(" ".join([f"{text},", *code_of(result)]).rstrip(","))
+
+
+def _uncompared(run: Run, other: Run, unverified: list[Result]) -> list[Result]:
+    """Leaves out the integers with which kernels keep their books, but not a choice that the job makes from values."""
+    known = {(elements(result), result.fingerprint) for result in other.results if result.role == Role.GRAPH}
+
+    def is_choice(result: Result) -> bool:
+        from_values = not result.module and any(run.results[at].roundoff for at in result.inputs)
+        return from_values and result.role == Role.OP and (elements(result), result.fingerprint) not in known
+
+    return [result for result in unverified if result.roundoff or is_choice(result)]
+
+
+def _follow_options(record: Trace, trace: Trace, detailed: int, verdict: Verdict) -> None:
+    """Finds the first option of an optimizer that differs after the detailed steps, such as a learning rate."""
+    theirs = {(one.step, one.name): one for one in record.results if one.role == Role.OPTIMIZER and one.step > detailed}
+    for ours in trace.results:
+        if ours.role != Role.OPTIMIZER or not (was := theirs.get((ours.step, ours.name))):
+            continue
+        if verdict.parting and verdict.parting.step < ours.step:
+            return
+        apart = max((point.get("loss", 0) for point in verdict.series if point["step"] < ours.step), default=0)
+        if origin := origin_of_options(ours, changed_options(ours, was, JUMP * apart)):
+            if apart < MAY_DECIDE:
+                verdict.parting = Parting(origin, ours.step, PHASES.index("optimizer"))
+            verdict.doubt = f"in step {ours.step}, {origin.detail}; rounding explains that only if it follows the loss"
+            return
 
 
 def _follow_steps(record: Trace, trace: Trace, detailed: int, roundoff: float, verdict: Verdict) -> None:

@@ -1,8 +1,8 @@
 """Follows one process of a job, and turns what it computes into the results of its trace.
 
 A step ends with a step of an optimizer, or with a backward pass if the job has none. The first steps are traced in
-detail: each result of each op, with the results that it was computed from. Of later steps it keeps only the loss and
-the weights.
+detail: each result of each op, with the results that it was computed from. Of later steps it keeps only the loss, the
+weights and the optimizer's options.
 """
 
 import os
@@ -219,11 +219,12 @@ class Tracer:
     def before_step(self, optimizer: Any, compiled: bool = False) -> None:
         self._in_optimizer = self._has_optimizer = True
         kind = type(optimizer).__name__
-        for at, group in enumerate(optimizer.param_groups if self.in_detail else ()):
+        for at, group in enumerate(optimizer.param_groups if self.in_detail or _is_kept(self._step) else ()):
             with_state = sum(bool(optimizer.state.get(parameter)) for parameter in group["params"])
             # The compiler makes the state before the first step.
             options = describe.options_of(group) | ({} if compiled else {WITH_STATE: with_state})
-            if call := self._begin(Role.OPTIMIZER, f"{kind}.step"):
+            what = Role.OPTIMIZER, f"{kind}.step"
+            if call := self._begin(*what) if self.in_detail else self._result(*what, self._sites.here()):
                 self._writer.add(call._replace(name=f"group {at}", options=options), None)
         for name, parameter in _parameters(optimizer) if self.in_detail else ():
             for gradient in _local([parameter.grad] if parameter.is_leaf else []):
