@@ -83,7 +83,7 @@ class Bench:
 
     def tell(self, name: str, right: bool, text: str) -> None:
         self.wrong += not right
-        print(f"{'ok' if right else 'WRONG':<6}{name:<46}{text}", flush=True)
+        print(f"{'ok' if right else 'WRONG':<6}{name:<55}{text}", flush=True)
 
     def no_alarm(self, name: str, case: dict) -> None:
         values = case["values"]

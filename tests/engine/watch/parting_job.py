@@ -91,6 +91,11 @@ def infer(changes):
     with torch.no_grad():
         x = nn.Linear(8, 8)(torch.randn(8, 8))
         x = x.exp() if "path" in changes else x.sin()
+        if "experts" in changes:
+            experts, ends = torch.randn(2, 8, 8), torch.tensor([3, 8], dtype=torch.int32)
+            x = torch._grouped_mm(x, experts, ends).tanh()
+        if "tokens" in changes:
+            return nn.Embedding(9, 8)(x.argmax(1) + 1).tolist()
         x.argmin(1) if "choice" in changes else x.argmax(1)
         return (x * 2 if "more" in changes else x).tolist()[0][0]
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from jsonschema import Draft202012Validator
 
 from runner.core.resources import read_schema
@@ -46,6 +47,7 @@ VARIANTS = [
     *(f"{change}+rounding" for change in CAUSES),
     *("epsilon+plain", "permuted+compiled", "schedule+rounding", "dry", "dry+again", "evaluated", "evaluated+again"),
 ]
+HAS_GROUPED_PRODUCT = torch.__version__ >= "2.10"  # The CPU has it from then on at the latest.
 SECRET = "hunter2hunter2"
 TINY = """
 import os, sys, torch
@@ -72,6 +74,12 @@ def record_each(folder, variants):
 @pytest.fixture(scope="module")
 def traces(tmp_path_factory):
     return record_each(tmp_path_factory.mktemp("training"), VARIANTS)
+
+
+@pytest.fixture(scope="module")
+def inferred(tmp_path_factory):
+    changes = ["path", "more", "choice", "tokens", *["experts"] * HAS_GROUPED_PRODUCT]
+    return record_each(tmp_path_factory.mktemp("inference"), ["infer", *(f"infer+{one}" for one in changes)])
 
 
 @pytest.fixture
@@ -174,14 +182,32 @@ def test_a_result_that_is_a_thousandth_off_is_another_result_from_the_same_input
     assert ("in the backward pass of" in case.message) == (op == "aten.mm")
 
 
-def test_a_job_that_does_not_train_is_compared_to_its_last_op(tmp_path):
-    variants = ["infer", "infer+path", "infer+more", "infer+choice"]
-    base, path, more, choice = map(Trace.parse, record_each(tmp_path, variants).values())
+def test_a_job_that_does_not_train_is_compared_to_its_last_op(inferred):
+    base, path, more, choice = (Trace.parse(inferred[f"infer{one}"]) for one in ("", "+path", "+more", "+choice"))
     assert judge(base, choice, STEPS).parting.origin.result.op == "aten.argmin"
     same = judge(base, base, STEPS)
     assert (same.parting, same.doubt, same.first_bits) == (None, "", None)
     assert judge(base, path, STEPS).parting.origin.result.op == "aten.exp"
     assert "lines up with aten.mul" in judge(base, more, STEPS).doubt
+
+
+@pytest.mark.skipif(not HAS_GROUPED_PRODUCT, reason="this torch has no grouped product for the CPU")
+def test_a_grouped_product_is_joined_to_the_ops_before_and_after_it(inferred):
+    results = Trace.parse(inferred["infer+experts"]).results
+    (product,) = (results[at] for one in results if one.op == "aten.tanh" for at in one.inputs)
+    assert product.op == "aten._grouped_mm"
+    assert {results[at].op for at in product.inputs} == {"aten.sin", "aten.randn", "an input"}
+
+
+def test_a_flipped_token_raises_no_alarm_if_a_short_fingerprint_after_it_agrees_by_chance(inferred):
+    def flip(one):
+        if one.op == "aten.argmax":
+            return one._replace(fingerprint="zz")
+        return scaled(one, {"aten.sin": 1 + 1e-6, "aten.embedding": -1}[one.op]) if one.op in moved else one
+
+    moved, trace = ("aten.sin", "aten.embedding"), inferred["infer+tokens"]
+    verdict = judge(Trace.parse(trace), Trace.parse(edited(trace, flip)), STEPS)
+    assert (verdict.parting, verdict.first_bits.op) == (None, "aten.sin")
 
 
 def test_a_dry_run_whose_results_are_not_used_is_left_out_and_named(compare):

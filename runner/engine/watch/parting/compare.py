@@ -12,6 +12,7 @@ from runner.engine.watch.parting.lineup import TINY, Lineup, is_data
 from runner.engine.watch.parting.run import CHECKPOINTS, COMPUTED, FEW, Run, distance, elements, projections
 
 LOOK_BACK = 3  # An op with a pole is allowed the distances of this many ops before its inputs.
+SHORT_FINGERPRINT = 2  # With this few digits it may agree by chance, so integers from other integers count as other.
 NEAR = 0.25  # Results further apart than this are not paired by their values, whatever rounding may explain.
 # An input may have been made from the model's results by code that is not seen. That explains at most this distance.
 MAX_AMBIENT = 0.03
@@ -56,13 +57,8 @@ class Comparison:
 
     def unverified(self, run: Run) -> list[Result]:
         """Returns the calls of which no result was compared, either by itself or through what was made from it."""
-        # Any rounding may change an index, so an index vouches for nothing, unless a graph has returned the same.
-        vouching = (
-            ours if run is self.run else theirs
-            for ours, theirs in self.lineup.pairs.items()
-            if _vouches(self.run.results[ours], self.record.results[theirs])
-        )
-        reached = run.with_ancestors(vouching) | self.paired(run)
+        # Any rounding may change an index, so it says nothing of the values that it was chosen from.
+        reached = run.with_ancestors(at for at in self.paired(run) if run.results[at].roundoff) | self.paired(run)
         verified = {run.results[number].call for number in reached}
         results = (run.results[number] for number in run.numbers if number in run.matters)
         return [result for result in results if result.role in COMPUTED and result.call not in verified]
@@ -119,6 +115,9 @@ class Comparison:
         if level is None or (level and _understatement(result) > 1):
             likely = max(self._level(self.run, number), self._level(self.record, counterpart))
             level = likely if level is None else max(level, min(likely, level * _understatement(result)))
+        if not result.roundoff and len(result.fingerprint) <= SHORT_FINGERPRINT:
+            integers = (at for at in result.inputs if not self.run.results[at].roundoff)
+            level = max([level, *(self._level(self.run, at) == 1 for at in integers)])
         level = min(level, 1.0)
         self._levels[self.run][number] = self._levels[self.record][counterpart] = level
         self.lineup.pair(number, counterpart)
@@ -194,10 +193,6 @@ def changed_options(ours: Result, theirs: Result, explained: float) -> dict[str,
     tolerance = SAME_NUMBER + min(explained, MAX_READ_NUMBER)
     pairs = {name: (theirs.options[name], ours.options[name]) for name in ours.options if name in theirs.options}
     return {name: pair for name, pair in pairs.items() if not _same(*pair, tolerance)}
-
-
-def _vouches(ours: Result, theirs: Result) -> bool:
-    return bool(ours.roundoff) or (Role.GRAPH in (ours.role, theirs.role) and distance(ours, theirs) == 0)
 
 
 def _understatement(result: Result) -> float:

@@ -102,7 +102,8 @@ class Tracer:
         return partial(self._after_op, traits, calls, parts)
 
     def _with_arguments(self, call: Result, traits: OpTraits, args: Args, kwargs: Kwargs, device: Any) -> Result:
-        bound = traits.bind(*traits.public(args, kwargs))
+        # The public factors of a grouped product are copies, which no op of the job has made.
+        bound = traits.bind(args, kwargs) if traits.grouped else traits.bind(*traits.public(args, kwargs))
         unread, role = describe.unread_arguments(traits), describe.role_of(traits, bound)
         if traits.writes_partially and traits.written == ("self",) and self._tensors.may_be_unwritten(bound["self"]):
             unread, role = unread | {"self"}, Role.PART
@@ -126,6 +127,9 @@ class Tracer:
                 elif tensor.is_cpu and call.inputs and call.role is Role.COPY and _is_pending(traits, args, kwargs):
                     storage, span = self._tensors.memory.find(tensor)  # It cannot be read yet, so its source stands in.
                     storage.write(span, call.inputs[0])
+                elif traits.grouped and has_values(own):  # `tensor` is a copy without the rows that stay unwritten.
+                    storage, span = self._tensors.memory.find(own)
+                    storage.write(span, self._tensors.add(call._replace(name=name), tensor))
                 else:
                     self._tensors.write(call._replace(name=name), tensor)
 
