@@ -127,8 +127,10 @@ class Tracer:
                 elif tensor.is_cpu and call.inputs and call.role is Role.COPY and _is_pending(traits, args, kwargs):
                     storage, span = self._tensors.memory.find(tensor)  # It cannot be read yet, so its source stands in.
                     storage.write(span, call.inputs[0])
-                elif traits.grouped and has_values(own):  # `tensor` is a copy without the rows that stay unwritten.
-                    storage, span = self._tensors.memory.find(own)
+                elif traits.grouped and has_values(
+                    returned
+                ):  # `tensor` is a copy without the rows that stay unwritten.
+                    storage, span = self._tensors.memory.find(returned)
                     storage.write(span, self._tensors.add(call._replace(name=name), tensor))
                 else:
                     self._tensors.write(call._replace(name=name), tensor)
