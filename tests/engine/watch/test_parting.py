@@ -19,6 +19,7 @@ from runner.core.resources import read_schema
 from runner.core.results import Outcome, Results
 from runner.core.stored.trace import SUFFIX, Result
 from runner.engine.watch.parting import Recording, stored
+from runner.engine.watch.parting.limits import limit
 from runner.engine.watch.parting.run import Trace, projections
 from runner.engine.watch.parting.verdict import judge
 from runner.report import html
@@ -208,6 +209,13 @@ def test_a_flipped_token_raises_no_alarm_if_a_short_fingerprint_after_it_agrees_
     moved, trace = ("aten.sin", "aten.embedding"), inferred["infer+tokens"]
     verdict = judge(Trace.parse(trace), Trace.parse(edited(trace, flip)), STEPS)
     assert (verdict.parting, verdict.first_bits.op) == (None, "aten.sin")
+
+
+def test_the_cpu_may_sum_a_layer_norms_float32_gradients_in_the_dtype_of_its_activations():
+    single = Result(1, 1, "op", "aten.native_layer_norm_backward", "output 1", "backward", "", "", 0, 0)
+    single = single._replace(device="cpu", shape=[64], roundoff=2.0**-24, norm=1.0)
+    half = single._replace(shape=[96, 64], roundoff=2.0**-8)
+    assert limit(single, [(single, 0)], single.roundoff) < 1e-3 < 1.2e-2 < limit(single, [(half, 0)], single.roundoff)
 
 
 def test_a_dry_run_whose_results_are_not_used_is_left_out_and_named(compare):

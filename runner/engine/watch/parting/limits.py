@@ -66,6 +66,9 @@ def limit(result: Result, inputs: list[tuple[Result, float]], roundoff: float) -
         return math.inf if differs else 0.0
     gains = _gains(result, [one for one, _ in inputs])
     explained = max((gain * apart for gain, (_, apart) in zip(gains, inputs, strict=True)), default=0)
+    if result.op == "aten.native_layer_norm_backward" and result.device == "cpu" and inputs:
+        # Each thread sums the gradients of float32 parameters in the dtype of the activations.
+        roundoff = max(roundoff, inputs[0][0].roundoff)
     own = max(roundoff, FLOAT32_KERNELS) * _cancellation(result, gains)
     if result.growth == Growth.JUMPS and differs:
         explained = max(explained, FLIPS, elements(result) ** -0.5)
