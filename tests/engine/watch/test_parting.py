@@ -12,12 +12,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from jsonschema import Draft202012Validator
 
 from runner.core.resources import read_schema
 from runner.core.results import Outcome, Results
 from runner.core.stored.trace import SUFFIX, Result
 from runner.engine.watch.parting import Recording, stored
+from runner.engine.watch.parting.limits import limit
 from runner.engine.watch.parting.run import Trace, projections
 from runner.engine.watch.parting.verdict import judge
 from runner.report import html
@@ -35,14 +37,18 @@ CAUSES = {
     "epsilon": ("option", 1, "aten.native_layer_norm"),
     "path": ("path", 1, "aten.silu"),
     "frozen": ("path", 1, "the gradient"),
+    "kept": ("path", 2, "the gradient"),
+    "count": ("weights", 2, "aten.add_"),
+    "average": ("option", 2, "aten.lerp_"),
 }
 HEALTHY = ["rounding", "rounding+plain", "rounding+foreach", "fused", "rounding+compiled"]
 VARIANTS = [
     *("base", "again", "late", "short", "dropout", "dropout+draw", "bf16", "bf16+plain+rounding"),
     *HEALTHY,
     *(f"{change}+rounding" for change in CAUSES),
-    *("epsilon+plain", "permuted+compiled"),
+    *("epsilon+plain", "permuted+compiled", "schedule+rounding", "dry", "dry+again", "evaluated", "evaluated+again"),
 ]
+HAS_GROUPED_PRODUCT = torch.__version__ >= "2.10"  # The CPU has it from then on at the latest.
 SECRET = "hunter2hunter2"
 TINY = """
 import os, sys, torch
@@ -69,6 +75,12 @@ def record_each(folder, variants):
 @pytest.fixture(scope="module")
 def traces(tmp_path_factory):
     return record_each(tmp_path_factory.mktemp("training"), VARIANTS)
+
+
+@pytest.fixture(scope="module")
+def inferred(tmp_path_factory):
+    changes = ["path", "more", "choice", "tokens", *["experts"] * HAS_GROUPED_PRODUCT]
+    return record_each(tmp_path_factory.mktemp("inference"), ["infer", *(f"infer+{one}" for one in changes)])
 
 
 @pytest.fixture
@@ -149,6 +161,8 @@ def test_each_cause_is_named_at_its_line_though_the_bits_differ_from_the_start(c
         ("base", "bf16", "option", "it computes in bfloat16, and did in float32"),
         ("base", "epsilon+plain", "option", "eps is 1e-06, and was 1e-05"),
         ("base", "permuted+compiled", "data", "# shows: permuted"),
+        ("base", "schedule+rounding", "option", "step 6, at Adam.step"),
+        ("evaluated", "evaluated+again", "data", "an input in Linear"),
         ("base", "late", "unknown", "record and compare with --steps 6"),
     ],
 )
@@ -169,12 +183,58 @@ def test_a_result_that_is_a_thousandth_off_is_another_result_from_the_same_input
     assert ("in the backward pass of" in case.message) == (op == "aten.mm")
 
 
-def test_a_job_that_does_not_train_is_compared_to_its_last_op(tmp_path):
-    base, path, more = map(Trace.parse, record_each(tmp_path, ["infer", "infer+path", "infer+more"]).values())
+def test_a_job_that_does_not_train_is_compared_to_its_last_op(inferred):
+    base, path, more, choice = (Trace.parse(inferred[f"infer{one}"]) for one in ("", "+path", "+more", "+choice"))
+    assert judge(base, choice, STEPS).parting.origin.result.op == "aten.argmin"
     same = judge(base, base, STEPS)
     assert (same.parting, same.doubt, same.first_bits) == (None, "", None)
     assert judge(base, path, STEPS).parting.origin.result.op == "aten.exp"
     assert "lines up with aten.mul" in judge(base, more, STEPS).doubt
+
+
+@pytest.mark.skipif(not HAS_GROUPED_PRODUCT, reason="this torch has no grouped product for the CPU")
+def test_a_grouped_product_is_joined_to_the_ops_before_and_after_it(inferred):
+    results = Trace.parse(inferred["infer+experts"]).results
+    (product,) = (results[at] for one in results if one.op == "aten.tanh" for at in one.inputs)
+    assert product.op == "aten._grouped_mm"
+    assert {results[at].op for at in product.inputs} == {"aten.sin", "aten.randn", "an input"}
+
+
+def test_a_flipped_token_raises_no_alarm_if_a_short_fingerprint_after_it_agrees_by_chance(inferred):
+    def flip(one):
+        if one.op == "aten.argmax":
+            return one._replace(fingerprint="zz")
+        return scaled(one, {"aten.sin": 1 + 1e-6, "aten.embedding": -1}[one.op]) if one.op in moved else one
+
+    moved, trace = ("aten.sin", "aten.embedding"), inferred["infer+tokens"]
+    verdict = judge(Trace.parse(trace), Trace.parse(edited(trace, flip)), STEPS)
+    assert (verdict.parting, verdict.first_bits.op) == (None, "aten.sin")
+
+
+def test_the_cpu_may_sum_a_layer_norms_float32_gradients_in_the_dtype_of_its_activations():
+    single = Result(1, 1, "op", "aten.native_layer_norm_backward", "output 1", "backward", "", "", 0, 0)
+    single = single._replace(device="cpu", shape=[64], roundoff=2.0**-24, norm=1.0)
+    half = single._replace(shape=[96, 64], roundoff=2.0**-8)
+    assert limit(single, [(single, 0)], single.roundoff) < 1e-3 < 1.2e-2 < limit(single, [(half, 0)], single.roundoff)
+
+
+def test_a_dry_run_whose_results_are_not_used_is_left_out_and_named(compare):
+    case = compare("dry", "dry+again")
+    assert (case.values["against"], "not compared: a dry run" in case.message) == ("same_bits", True)
+
+
+def test_a_later_option_that_may_follow_from_a_loss_that_has_drifted_is_inconclusive(traces, finish):
+    finish(traces["bf16"], record=True)
+
+    def halve(one):
+        return one._replace(options=one.options | {"lr": 5e-3}) if (one.step, one.role) == (6, "optimizer") else one
+
+    drifted = edited(
+        traces["bf16+plain+rounding"],
+        lambda one: scaled(one, 1.001) if (one.step, one.role) == (5, "loss") else halve(one),
+    )
+    case = finish(drifted, against=True)
+    assert (case.outcome, "in step 6, lr is 0.005, and was 0.01" in case.message) == (Outcome.SKIPPED, True)
 
 
 def test_a_run_that_ends_early_or_a_trace_that_was_cut_off_is_no_pass(traces, finish, compare):

@@ -1,8 +1,8 @@
 """Follows one process of a job, and turns what it computes into the results of its trace.
 
 A step ends with a step of an optimizer, or with a backward pass if the job has none. The first steps are traced in
-detail: each result of each op, with the results that it was computed from. Of later steps it keeps only the loss and
-the weights.
+detail: each result of each op, with the results that it was computed from. Of later steps it keeps only the loss, the
+weights and the optimizer's options.
 """
 
 import os
@@ -102,7 +102,8 @@ class Tracer:
         return partial(self._after_op, traits, calls, parts)
 
     def _with_arguments(self, call: Result, traits: OpTraits, args: Args, kwargs: Kwargs, device: Any) -> Result:
-        bound = traits.bind(*traits.public(args, kwargs))
+        # The public factors of a grouped product are copies, which no op of the job has made.
+        bound = traits.bind(args, kwargs) if traits.grouped else traits.bind(*traits.public(args, kwargs))
         unread, role = describe.unread_arguments(traits), describe.role_of(traits, bound)
         if traits.writes_partially and traits.written == ("self",) and self._tensors.may_be_unwritten(bound["self"]):
             unread, role = unread | {"self"}, Role.PART
@@ -126,6 +127,11 @@ class Tracer:
                 elif tensor.is_cpu and call.inputs and call.role is Role.COPY and _is_pending(traits, args, kwargs):
                     storage, span = self._tensors.memory.find(tensor)  # It cannot be read yet, so its source stands in.
                     storage.write(span, call.inputs[0])
+                elif traits.grouped and has_values(
+                    returned
+                ):  # `tensor` is a copy without the rows that stay unwritten.
+                    storage, span = self._tensors.memory.find(returned)
+                    storage.write(span, self._tensors.add(call._replace(name=name), tensor))
                 else:
                     self._tensors.write(call._replace(name=name), tensor)
 
@@ -219,11 +225,12 @@ class Tracer:
     def before_step(self, optimizer: Any, compiled: bool = False) -> None:
         self._in_optimizer = self._has_optimizer = True
         kind = type(optimizer).__name__
-        for at, group in enumerate(optimizer.param_groups if self.in_detail else ()):
+        for at, group in enumerate(optimizer.param_groups if self.in_detail or _is_kept(self._step) else ()):
             with_state = sum(bool(optimizer.state.get(parameter)) for parameter in group["params"])
             # The compiler makes the state before the first step.
             options = describe.options_of(group) | ({} if compiled else {WITH_STATE: with_state})
-            if call := self._begin(Role.OPTIMIZER, f"{kind}.step"):
+            what = Role.OPTIMIZER, f"{kind}.step"
+            if call := self._begin(*what) if self.in_detail else self._result(*what, self._sites.here()):
                 self._writer.add(call._replace(name=f"group {at}", options=options), None)
         for name, parameter in _parameters(optimizer) if self.in_detail else ():
             for gradient in _local([parameter.grad] if parameter.is_leaf else []):
