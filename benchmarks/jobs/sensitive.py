@@ -20,7 +20,8 @@ SIZES = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 300, "num_hid
 
 def language(config):
     config._attn_implementation = "eager" if PLAIN else "sdpa"
-    config._experts_implementation = "eager" if PLAIN else "grouped_mm"
+    if isinstance(config, transformers.MixtralConfig):
+        config._experts_implementation = "eager" if PLAIN else "grouped_mm"
     masked = isinstance(config, transformers.BertConfig)
     model = (transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM).from_config(config)
 
