@@ -8,7 +8,7 @@ def test_a_wrong_product_fails():
 import inspect
 import random
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -67,13 +67,15 @@ def run_check(
 @contextmanager
 def _random_state_kept() -> Iterator[None]:
     """A case seeds the generators. The caller's own random numbers must not start again because of that."""
-    state = random.getstate()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    of_python, of_cpu = random.getstate(), torch.get_rng_state()
+    of_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     try:
-        with torch.random.fork_rng(gpus):
-            yield
+        yield
     finally:
-        random.setstate(state)
+        random.setstate(of_python)
+        torch.set_rng_state(of_cpu)
+        with suppress(RuntimeError):  # The case may have left its GPU unusable, and its own error says so.
+            torch.cuda.set_rng_state_all(of_gpus)
 
 
 def _suite(check: str, models: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import math
 import torch
 from torch.nn import functional
 
+ON_CUDA = torch.cuda.is_available()
 ROWS = {"shape": ["rows", "width"]}
 WEIGHT = {"shape": ["width"]}
 MATRIX = {"shape": ["outputs", "width"]}
@@ -80,7 +81,8 @@ PAIRS = {  # torch's own, the one by hand, the inputs, and any other options
         lambda *inputs: functional.scaled_dot_product_attention(*inputs, is_causal=True),
         attention,
         [HEADS] * 3,
-        {"sizes": {"length": [1, 33, 130], "size": [16, 64]}},
+        # On CUDA, torch's own attention makes a misaligned access on an input that starts at an odd element.
+        {"sizes": {"length": [1, 33, 130], "size": [16, 64]}, "layouts": "contiguous" if ON_CUDA else "all"},
     ),
     "convolution": (
         lambda x, weight: functional.conv1d(x, weight, padding=1),

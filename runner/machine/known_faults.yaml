@@ -178,6 +178,24 @@ faults:
   symptoms:
     - {call: 'cosine_embedding_loss\(.*mean', result: 'gradient of operand [01]', error: {fp16: 0.03}}
 
+# --- Measured on an H100
+
+- name: cuda-adaptive-pool-launch
+  explanation: the backward pass of an adaptive average pool raises for a long channels-last input; call contiguous() first
+  hardware: [cuda]
+  versions: &seen-on-2-11 {torch: ">=2.4,<2.14"}
+  symptoms:
+    - {call: 'adaptive_avg_pool[12]d\(', raises: Couldn't reduce launch bounds}
+
+- name: cudnn-attention-gradient-layout
+  explanation: >-
+    cuDNN's attention gives wrong gradients for an upstream gradient with a stride of 0, such as that of a sum;
+    call contiguous() on it in a hook, or choose another kernel with sdpa_kernel
+  hardware: [cuda]
+  versions: *seen-on-2-11
+  symptoms:
+    - {call: 'attention(\[cudnn\])?\(.*expanded gradient', result: 'gradient of operand [012]', error: {bf16: 10, fp16: 10}, garbage: 1}
+
 # --- From bug reports and from torch's source. The sizes are those of imitations in the tests.
 
 - name: atomic-group-sums

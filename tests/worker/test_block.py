@@ -154,3 +154,13 @@ def test_a_kernel_that_dynamo_traces_is_not_taken_as_verified():
 def test_references_must_be_a_mapping():
     with pytest.raises(ValueError, match="cannot be a list"), runner.watch(references=[torch.square]):
         pass
+
+
+def test_a_custom_op_without_tensors_needs_no_reference():
+    @torch.library.custom_op("block_test::version", mutates_args=())
+    def version() -> int:
+        return 13
+
+    with runner.watch() as values:
+        torch.randn(version()).exp()
+    assert "block_test.version" not in values["unchecked_ops"]

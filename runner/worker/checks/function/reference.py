@@ -15,12 +15,15 @@ from runner.worker.checks.kernels.reference import SampleReference
 from runner.worker.checks.kernels.table import Op, Sample
 from runner.worker.pytorch.dtypes import HALVES
 from runner.worker.pytorch.tensors import finite
-from runner.worker.verify.compare import Measure
+from runner.worker.verify.compare import Measure, within
 from runner.worker.verify.float64 import float64_functions
 from runner.worker.verify.op import Results
 
 # A formula such as tanh(x) = 2 * sigmoid(2 * x) - 1 is off by a rounding of 1 in float32, however tiny its result.
 ERROR_NEAR_ZERO = 2.0**-23
+# Along an axis of length 1 a softmax or a norm cancels to exactly zero, which gives its limit no scale. A kernel's
+# terms may be as large as 1 / sqrt(eps) before they cancel, so the square root of float32's roundoff may be left.
+LEFT_OF_CANCELLING = 2.0**-12
 # A result is verified if its limits would not accept the right result times this.
 WRONG_FACTOR = 1.25
 # A result is ill-conditioned if it moves this many times as far as the values that it is made from.
@@ -47,7 +50,19 @@ class FunctionReference(SampleReference):
     def judge(self, name: str, actual: Tensor) -> Measure:
         if name.startswith("gradient") and name not in self.results and not actual.any():
             return Measure("", 0)  # The reference does not depend on this input.
-        return super().judge(name, actual)
+        measure = super().judge(name, actual)
+        if not measure.ok and not measure.flaw and self._cancels_to_zero(name, actual):
+            largest = float(actual.double().abs().max())
+            if largest <= LEFT_OF_CANCELLING:
+                return within("what is left of terms that cancel", largest, LEFT_OF_CANCELLING)
+        return measure
+
+    def _cancels_to_zero(self, name: str, actual: Tensor) -> bool:
+        expected = self.results.get(name)
+        if expected is None or name.startswith("operand") or expected.shape != actual.shape:
+            return False
+        is_degenerate = self.values == "unit" and 1 in self._trial.sizes.values()
+        return is_degenerate and expected.is_floating_point() and not expected.any()
 
     def would_notice_error(self, name: str, dtype: torch.dtype) -> bool:
         """Returns whether a result that is clearly wrong would have failed."""

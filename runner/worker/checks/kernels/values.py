@@ -47,7 +47,8 @@ RANGES: dict[str, Callable[[Tensor, torch.finfo], Tensor]] = {
     # Their variance is near a norm's epsilon. fp16 gets larger ones, as it could not hold their squares.
     "faint": lambda draws, dtype: draws * max(2**-9, dtype.tiny**0.25),
     # A running sum of such values is rounded the same way at each step, so its errors do not average out.
-    "level": lambda draws, _: 0.7 + draws / 64,
+    # Neither 0.9 nor its square is near a power of two, whose multiples would be added exactly.
+    "level": lambda draws, _: 0.9 + draws / 64,
 }
 # These ranges map the same draws to round values, whose last bit is left as it is.
 ROUND_RANGES: dict[str, Callable[[Tensor], Tensor]] = {

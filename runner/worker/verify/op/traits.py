@@ -259,8 +259,10 @@ def _role(op: OpOverload, row: Row) -> Role:
         return Role.NOTHING
     if reference_of(op).source not in (Source.KERNEL, Source.USER):
         return Role.COMPUTES
-    if op.namespace != "aten":
-        return Role.FOREIGN
+    if op.namespace != "aten":  # One without any tensor only asks for a fact, such as a library's version.
+        schema = compat.schema_of(op)
+        types = {str(value.type) for value in (*schema.arguments, *schema.returns)}
+        return Role.NOTHING if types <= {"int", "bool", "float", "str"} else Role.FOREIGN
     has_dropout = any(argument.name in DROPOUT_RATES for argument in compat.schema_of(op).arguments)
     if torch.Tag.nondeterministic_seeded in op.tags and not has_dropout:
         return Role.RANDOM

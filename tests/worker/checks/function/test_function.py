@@ -4,6 +4,7 @@ import functools
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -376,3 +377,28 @@ def test_a_crash_names_its_shape(project):
     (case,) = run.cases.values()
     assert run.code != 0
     assert "killed by SIGSEGV\nit was running mine:bad with n=64" in case["message"]
+
+
+@pytest.mark.parametrize("block", [16, 32, 64])
+def test_a_product_that_is_summed_in_bf16_block_by_block_fails(block):
+    def blockwise(a, b):
+        total = torch.zeros(len(a), b.shape[1])
+        for left, right in zip(a.split(block, 1), b.split(block), strict=True):
+            total = (total + left.float() @ right.float()).to(a.dtype).float()
+        return total.to(a.dtype)
+
+    inputs = [{"shape": [3, "k"], "grad": False}, {"shape": ["k", 5], "grad": False}]
+    with pytest.raises(Failure):
+        run_check("function", function=blockwise, reference=torch.mm, inputs=inputs, dtype="bf16")
+
+
+@pytest.mark.parametrize("left", [5e-9, 1e-2])
+def test_a_result_that_cancels_to_zero_may_keep_only_rounding(left):
+    def loss(x):
+        return x.logsumexp(-1) - x[:, 0] + (left if x.shape[-1] == 1 else 0)
+
+    def reference(x):
+        return -x.log_softmax(-1)[:, 0]
+
+    with pytest.raises(Failure, match="width=1") if left > 1e-6 else nullcontext():
+        run_check("function", function=loss, reference=reference, inputs=[{"shape": ["rows", "width"]}])
