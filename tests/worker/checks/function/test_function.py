@@ -379,8 +379,8 @@ def test_a_crash_names_its_shape(project):
     assert "killed by SIGSEGV\nit was running mine:bad with n=64" in case["message"]
 
 
-@pytest.mark.parametrize("block", [16, 32, 64])
-def test_a_product_that_is_summed_in_bf16_block_by_block_fails(block):
+@pytest.mark.parametrize(("block", "sizes"), [(16, {}), (32, {}), (64, {"sizes": {"k": [16411]}})])
+def test_a_product_that_is_summed_in_bf16_block_by_block_fails(block, sizes):
     def blockwise(a, b):
         total = torch.zeros(len(a), b.shape[1])
         for left, right in zip(a.split(block, 1), b.split(block), strict=True):
@@ -389,7 +389,7 @@ def test_a_product_that_is_summed_in_bf16_block_by_block_fails(block):
 
     inputs = [{"shape": [3, "k"], "grad": False}, {"shape": ["k", 5], "grad": False}]
     with pytest.raises(Failure):
-        run_check("function", function=blockwise, reference=torch.mm, inputs=inputs, dtype="bf16")
+        run_check("function", function=blockwise, reference=torch.mm, inputs=inputs, dtype="bf16", **sizes)
 
 
 @pytest.mark.parametrize("left", [5e-9, 1e-2])
