@@ -194,7 +194,7 @@ faults:
   hardware: [cuda]
   versions: *seen-on-2-11
   symptoms:
-    - {call: 'attention(\[cudnn\])?\(.*expanded gradient', result: 'gradient of operand [012]', error: {bf16: 10, fp16: 10}, garbage: 1}
+    - {call: 'attention\[cudnn\]\(.*expanded gradient', result: 'gradient of operand [012]', error: {bf16: 10, fp16: 10}, garbage: 1}
 
 # --- From bug reports and from torch's source. The sizes are those of imitations in the tests.
 
