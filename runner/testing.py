@@ -66,7 +66,7 @@ def run_check(
 
 @contextmanager
 def _random_state_kept() -> Iterator[None]:
-    """A case seeds the generators. The caller's own random numbers must not start again because of that."""
+    """Restores the caller's random generators at its end, since a case seeds them."""
     of_python, of_cpu = random.getstate(), torch.get_rng_state()
     of_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     try:

@@ -165,3 +165,8 @@ def _parse_tpu(name: str) -> Hardware | None:
     if odd or not chips:
         raise ValueError(f"no {chip} slice has size {size}; write one like {chip}-8, which counts cores")
     return Hardware("tpu", (chip,), chips)
+
+
+def vendors_float32_switches() -> dict[str, list[str]]:
+    """Returns, for each out-of-tree device type, the switches that make its float32 products faster and coarser."""
+    return {kind: known.get("fast_float32", []) for kind, known in tables()["out_of_tree"].items()}

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 
 from runner.accelerators.arithmetic import Arithmetic
-from runner.accelerators.hardware import tables
+from runner.accelerators.hardware import vendors_float32_switches
 from runner.core.contract import Context, Failure, Skip, Values
 from runner.core.reasons.excuses import Cause, WhyNot
 from runner.core.trusted import is_trusted
@@ -61,7 +61,7 @@ class _Block(OpChecker):
 
     def __init__(self, every: bool) -> None:
         super().__init__(self._can_read, every=every)
-        self._vendors = {kind: known.get("fast_float32", []) for kind, known in tables()["out_of_tree"].items()}
+        self._vendors = vendors_float32_switches()
         self._graphs: GraphChecks | None = None
         self._stack = ExitStack()
 

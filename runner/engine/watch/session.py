@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.accelerators.hardware import tables
+from runner.accelerators.hardware import vendors_float32_switches
 from runner.core.results import CaseResult, Outcome
 from runner.core.watching import JOURNAL, KEY, SESSION, SETTINGS, STARTUP, Settings
 from runner.engine.watch.cases import device_cases, job_case, lowest_rank, ranked
@@ -45,7 +45,7 @@ class Session:
         self._recording = recording
         if recording:
             settings = replace(settings, traced_steps=recording.traced_steps())
-        vendors = {kind: known.get("fast_float32", []) for kind, known in tables()["out_of_tree"].items()}
+        vendors = vendors_float32_switches()
         self._settings, self._machine = replace(settings, fast_float32=vendors), machine
         self._folder = Path(tempfile.mkdtemp(prefix="runner-watch-"))
         self._key = os.urandom(32).hex()

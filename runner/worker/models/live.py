@@ -20,7 +20,7 @@ _numbers = itertools.count(1)
 
 
 class LiveObjects(ExitStack):
-    """The names hold until this context ends. The caller's modules and tensors are never changed."""
+    """Makes the caller's objects importable until this context ends. A case gets copies of modules and tensors."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,13 +41,13 @@ class LiveObjects(ExitStack):
             module = ModuleType(f"{LIVE}{next(_numbers)}")
             own_name = getattr(value, "__name__", "")
             attribute = own_name if re.fullmatch(r"[A-Za-z]\w*", own_name) else type(value).__name__
-            setattr(module, attribute, self._stand_in_for(value))
+            setattr(module, attribute, self._copy_for_case(value))
             sys.modules[module.__name__] = module
             self.callback(sys.modules.pop, module.__name__, None)
             self._names[id(value)] = f"{module.__name__}:{attribute}", value
         return self._names[id(value)][0]
 
-    def _stand_in_for(self, value: Any) -> Any:
+    def _copy_for_case(self, value: Any) -> Any:
         """Returns what the case gets in the object's place: a tensor on the host, or a copy of a module."""
         if isinstance(value, Tensor):
             self._note_device(value)

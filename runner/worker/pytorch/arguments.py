@@ -1,6 +1,8 @@
 """Walks over the arguments of a call."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,6 +11,14 @@ from torch import Tensor
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
 Change = Callable[[Any], Any]  # It takes one argument of an op, and returns the value to use instead.
+
+
+def positional_names(function: Callable[..., Any]) -> list[str]:
+    """Returns the names of the parameters that a function takes by position."""
+    with suppress(TypeError, ValueError):  # A function in C has no signature.
+        parameters = inspect.signature(function).parameters.values()
+        return [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    return []
 
 
 def map_arguments(change: Change, value: Any) -> Any:

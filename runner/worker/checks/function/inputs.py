@@ -1,9 +1,7 @@
 """Turns an entry's `inputs` into the operands of a sample, and puts operands back among the other arguments."""
 
-import inspect
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +12,7 @@ from runner.core.contract import CannotCheck
 from runner.worker.checks.kernels.table import Operand
 from runner.worker.checks.kernels.values import OperandGenerator
 from runner.worker.models.inputs import Arguments, built
+from runner.worker.pytorch.arguments import positional_names
 from runner.worker.pytorch.compat import tree_map_only
 from runner.worker.pytorch.dtypes import DTYPES
 
@@ -87,7 +86,7 @@ class Inputs:
         if isinstance(described, dict):
             self.template = Arguments((), {key: self._read(item, key, (key,)) for key, item in described.items()})
         else:
-            names = _parameters_of(reference)
+            names = positional_names(reference)
             names += [f"input {position}" for position in range(len(names), len(described))]
             read = (self._read(item, names[at], (names[at], str(at))) for at, item in enumerate(described))
             self.template = Arguments(tuple(read), {})
@@ -147,10 +146,3 @@ def _given(values: Tensor, name: str, aliases: tuple[str, ...], spec: dict[str, 
         raise CannotCheck(f"{name} is complex or sparse; the check `function` takes dense, real tensors")
     tensor = Input(name, aliases, tuple(values.shape), values.dtype, spec, values.detach().cpu().contiguous())
     return replace(tensor, dtype=None) if values.dtype is torch.float32 and "dtype" not in spec else tensor
-
-
-def _parameters_of(function: Callable[..., Any]) -> list[str]:
-    with suppress(TypeError, ValueError):  # A built-in function has no signature.
-        parameters = inspect.signature(function).parameters.values()
-        return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    return []

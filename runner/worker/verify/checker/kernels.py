@@ -1,8 +1,7 @@
 """Gives users' kernels their references, and brings each call of such a kernel to the checker that is active."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from typing import Any, Protocol, runtime_checkable
 
@@ -12,7 +11,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from runner.core.trusted import is_trusted
 from runner.worker.pytorch import compat
-from runner.worker.pytorch.arguments import Args, Kwargs, tensors_among
+from runner.worker.pytorch.arguments import Args, Kwargs, positional_names, tensors_among
 from runner.worker.pytorch.dtypes import autocast_dtype
 from runner.worker.pytorch.tensors import is_dense
 from runner.worker.verify.checker import patching
@@ -118,13 +117,6 @@ def _are_plain(args: Args, kwargs: Kwargs) -> bool:
 def _function_op(
     kernel: Kernel, positional: int, keywords: tuple[str, ...], tuples: tuple[int, ...], autocast: Any, gradients: Any
 ) -> FunctionOp:
-    declared = [name for name in _parameters(kernel.reference) if name not in (*keywords, UPSTREAM, "output")]
+    declared = [name for name in positional_names(kernel.reference) if name not in (*keywords, UPSTREAM, "output")]
     names = (*(declared[at] if at < len(declared) else f"argument{at}" for at in range(positional)), *keywords)
     return FunctionOp(kernel, names, positional, tuple(names[at] for at in tuples), autocast, gradients)
-
-
-def _parameters(function: Callable[..., Any]) -> list[str]:
-    with suppress(ValueError, TypeError):  # A function in C has no signature.
-        parameters = inspect.signature(function).parameters.values()
-        return [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
-    return []

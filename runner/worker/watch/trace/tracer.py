@@ -27,7 +27,7 @@ from runner.worker.verify.op import Role as OpRole
 from runner.worker.watch.nonfinite.origins import in_shape_inference
 from runner.worker.watch.nonfinite.weights import local_tensors
 from runner.worker.watch.precision import asked_for, asked_for_products
-from runner.worker.watch.ranks.parameters import living
+from runner.worker.watch.ranks.parameters import living, parameters_of
 from runner.worker.watch.trace import describe
 from runner.worker.watch.trace.folds import combined, fold
 from runner.worker.watch.trace.tensors import Tensors, has_values, is_parameter, roundoff_of
@@ -316,8 +316,7 @@ def _local(values: Args) -> list[Tensor]:
 
 
 def _parameters(optimizer: Any) -> list[tuple[str, Tensor]]:
-    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    return [(f"parameter {at}", parameter) for at, parameter in enumerate(parameters)]
+    return [(f"parameter {at}", parameter) for at, parameter in enumerate(parameters_of(optimizer))]
 
 
 def _is_kept(step: int) -> bool:
