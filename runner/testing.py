@@ -27,6 +27,7 @@ from runner.worker.models.footprint import Demand
 from runner.worker.models.live import LiveObjects
 from runner.worker.models.loading import forget_users_models, load_model
 from runner.worker.pytorch.compat import OpOverload
+from runner.worker.pytorch.shutdown import let_autograd_finish_at_exit
 from runner.worker.user_modules import import_check
 from runner.worker.verify.model import suite_references
 
@@ -51,6 +52,7 @@ def run_check(
     else the CPU. `during` is entered once the target is open, as a planted fault must be. `machine` takes the place of
     this machine's facts.
     """
+    let_autograd_finish_at_exit()
     forget_users_models()
     with LiveObjects() as live, _random_state_kept():
         suite = _suite(check, dict(models or {}), entry) | {"references": references or {}}

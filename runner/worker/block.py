@@ -20,6 +20,7 @@ from runner.worker.backends import open_backend
 from runner.worker.models.dynamo import around_compiled_calls, forget_compiled_code
 from runner.worker.pytorch import compat
 from runner.worker.pytorch.queues import LAZY, readable
+from runner.worker.pytorch.shutdown import let_autograd_finish_at_exit
 from runner.worker.verify.checker import OpChecker, using_references
 from runner.worker.verify.model import GraphChecks
 from runner.worker.verify.op import OpTraits
@@ -39,6 +40,7 @@ def watch(*, ops: str = "all", references: Mapping[Any, Any] | None = None) -> I
         raise ValueError(f"ops is 'all' or 'distinct', not {ops!r}")
     if not isinstance(references or {}, Mapping):
         raise ValueError(f"references maps each kernel to its reference, and cannot be a {type(references).__name__}")
+    let_autograd_finish_at_exit()
     values: Values = {}
     block = _Block(every=ops == "all")
     try:

@@ -17,6 +17,7 @@ from runner.core.process import signals
 from runner.core.watching import SETTINGS, Settings
 from runner.machine import software
 from runner.worker.pytorch import wrapping
+from runner.worker.pytorch.shutdown import let_autograd_finish_at_exit
 from runner.worker.watch.hook import compiled, keys, regions
 from runner.worker.watch.hook.kernels import Hook
 from runner.worker.watch.hook.selftest import hook_works
@@ -105,6 +106,7 @@ def start(folder: str, after_import: AfterImport) -> None:
     regions.in_backward_passes(region, before_backward)
     signals.handler_context = keys.with_autograd
     regions.in_transforms(watch.chosen.sees_transform)
+    let_autograd_finish_at_exit()
     atexit.register(end)
     if hasattr(os, "register_at_fork"):
         # Python drops what a signal handler raises in a `before` callback, so the waiting is done outside of one.

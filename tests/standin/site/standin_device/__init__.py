@@ -1,6 +1,8 @@
 """The half of the stand-in that runs inside `import torch`, which finds it by the entry point beside this folder."""
 
+import atexit
 import os
+import time
 
 
 def activate() -> None:
@@ -16,6 +18,12 @@ def activate() -> None:
     compiler.install()
     if native.SETTINGS.collectives:
         distributed.install()
+    atexit.register(let_autograd_finish)
+
+
+def let_autograd_finish() -> None:
+    """Keeps a plain torch script from aborting as it exits, for the reason in `runner/worker/pytorch/shutdown.py`."""
+    time.sleep(0.1)
 
 
 def waits() -> int:
