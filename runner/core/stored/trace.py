@@ -13,6 +13,9 @@ DEFAULT_STEPS = 10
 # A trace takes no more results of ops once it has the first number of bytes, and nothing at all from the second on.
 FULL, MAX_BYTES = 120 * 2**20, 128 * 2**20
 WITH_STATE = "parameters with a state"  # This count is among the options of an optimizer.
+# The weights are also kept without their vectors, under this name. A bias whose gradient is only rounding noise moves
+# differently in each run under Adam, which would hide a later change in the other weights.
+MATRICES = "matrices"
 PROJECTIONS = 16  # A sketch has at most this many numbers.
 
 
@@ -23,6 +26,7 @@ class Role(str, Enum):
     COPY = "copy"  # The op copies or casts one tensor.
     RANDOM = "random"  # The op draws random numbers.
     GRAPH = "graph"  # A compiled graph has returned it or written it.
+    CONSTANTS = "constants"  # It has the floats among the arguments of a call in a compiled graph, and no tensor.
     INPUT = "input"  # No op has made it: it comes from a file, from Python or from another process.
     PART = "part"  # It is a slice of a result, or was written piece by piece.
     UNSEEN = "unseen"  # Code that is not seen has made it, such as a compiled backward pass or a Triton kernel.

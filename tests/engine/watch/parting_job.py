@@ -27,11 +27,23 @@ class Model(nn.Module):
     def forward(self, images, tokens):
         parts = [self.embed(tokens), self.eye(images)[:, None]]
         x = torch.cat(parts[::-1] if "order" in self.changes else parts, 1)[:, None]  # shows: order
-        x = self.norm(x + F.scaled_dot_product_attention(x, self.key(x), x))  # shows: epsilon
+        x = self.norm(x + self.attend(x))  # shows: epsilon
         x = F.silu(x) if "path" in self.changes else F.gelu(x)  # shows: path
         x = F.dropout(x, 0.1 * ("dropout" in self.changes))  # shows: draw
         logits = self.head(x.tanh())[:, 0, 1:]
+        if "padded" in self.changes and "counted" not in self.changes:
+            logits, tokens = logits[:, 1:], tokens[:, 1:]
         return F.cross_entropy(logits.flatten(0, 1), tokens.flatten())
+
+    def attend(self, x):
+        if "padded" not in self.changes:
+            return F.scaled_dot_product_attention(x, self.key(x), x)
+        seen = torch.ones(6, 6, dtype=torch.bool).tril()
+        seen[:, :2] = False  # The first two rows are wholly masked.
+        if "by_hand" not in self.changes:
+            return F.scaled_dot_product_attention(x, self.key(x), x, seen)
+        scores = x @ self.key(x).mT / (6.1 if "scale" in self.changes else 6)
+        return scores.masked_fill(~seen, -1e9).softmax(-1) @ x
 
 
 def train(changes):
@@ -77,6 +89,11 @@ def train(changes):
         with sdpa_kernel(kernel), torch.autocast("cpu", torch.bfloat16, enabled="bf16" in changes):
             loss = forward(images, tokens)
         loss.backward()
+        if step == 5 and "ascent" in changes:
+            model.key.weight.grad.neg_()
+        if step == 2 and "validated" in changes:
+            with torch.no_grad():
+                model.norm(model.attend(model.embed(labels[:8, [0, 1, 2, 3, 4, 0]])[:, None])).mean()
         if "frozen" in changes:
             model.norm.bias.grad = None
         optimizer.step()  # shows: resume frozen count kept

@@ -47,6 +47,9 @@ VARIANTS = [
     *HEALTHY,
     *(f"{change}+rounding" for change in CAUSES),
     *("epsilon+plain", "permuted+compiled", "schedule+rounding", "dry", "dry+again", "evaluated", "evaluated+again"),
+    *("compiled", "epsilon+compiled", "ascent+rounding"),
+    *(f"padded{one}{kernel}" for one in ("", "+counted", "+validated") for kernel in ("", "+by_hand")),
+    "padded+by_hand+scale",
 ]
 HAS_GROUPED_PRODUCT = torch.__version__ >= "2.10"  # The CPU has it from then on at the latest.
 SECRET = "hunter2hunter2"
@@ -139,6 +142,24 @@ def test_rounding_and_other_kernels_raise_no_alarm(compare, first, second):
         assert case.values["first_differs"]["step"] == 1
 
 
+def test_two_kernels_of_attention_may_differ_in_rows_that_are_wholly_masked(compare):
+    for case in (compare("padded", "padded+by_hand"), compare("padded+by_hand", "padded")):
+        assert (case.outcome, "rows that are wholly masked" in case.message) == (Outcome.PASSED, True), case.message
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("padded+counted", "padded+counted+by_hand"),
+        ("padded+validated", "padded+validated+by_hand"),
+        ("padded", "padded+by_hand+scale"),
+    ],
+)
+def test_masked_rows_do_not_excuse_a_difference_that_reaches_a_result_of_the_job(compare, first, second):
+    for case in (compare(first, second), compare(second, first)):
+        assert (case.outcome, "use the same kernel in both runs" in case.message) == (Outcome.FAILED, True)
+
+
 def test_what_has_no_counterpart_is_reported(compare):
     case = compare("base", "rounding+plain")
     assert 0.5 < case.values["lined_up"] < 1
@@ -164,6 +185,10 @@ def test_each_cause_is_named_at_its_line_though_the_bits_differ_from_the_start(c
         ("base", "schedule+rounding", "option", "step 6, at Adam.step"),
         ("evaluated", "evaluated+again", "data", "an input in Linear"),
         ("base", "late", "unknown", "record and compare with --steps 6"),
+        ("base", "ascent+rounding", "unknown", "the weights are"),
+        ("base", "epsilon+compiled", "option", "it is given 1e-06, and was given 1e-05"),
+        ("epsilon+compiled", "base", "option", "it is given 1e-05, and was given 1e-06"),
+        ("compiled", "epsilon+compiled", "option", "# shows: epsilon"),
     ],
 )
 def test_more_causes(compare, first, second, cause, text):
@@ -240,6 +265,8 @@ def test_a_later_option_that_may_follow_from_a_loss_that_has_drifted_is_inconclu
 def test_a_run_that_ends_early_or_a_trace_that_was_cut_off_is_no_pass(traces, finish, compare):
     assert "the job has made 2 steps, and the record has 6" in compare("base", "short").message
     assert compare("base", "short").outcome is Outcome.SKIPPED
+    finish(traces["base"], record=True)
+    assert finish(traces["base"].replace(b'"steps":6', b'"steps":5'), against=True).outcome is Outcome.SKIPPED
     assert compare("short", "base").warnings == ("the job has made 6 steps, and the record has 2",)
     full = traces["base"].replace(b'"complete":true', b'"complete":true,"full_at":3')
     assert "size limit in step 3" in finish(full, record=True).warnings[0]

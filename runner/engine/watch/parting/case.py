@@ -11,10 +11,11 @@ from runner.core.stored.trace import DEFAULT_STEPS, SUFFIX, Role
 from runner.engine.watch.cases import SUITE
 from runner.engine.watch.parting import stored
 from runner.engine.watch.parting.causes import code_of, describe
+from runner.engine.watch.parting.findings import Parting, Verdict
 from runner.engine.watch.parting.limits import SLACK
 from runner.engine.watch.parting.run import Trace
 from runner.engine.watch.parting.stored import UnusableRecord
-from runner.engine.watch.parting.verdict import MAX_NAMED, Parting, Verdict, judge
+from runner.engine.watch.parting.verdict import MAX_NAMED, judge
 from runner.report.outputs import DestinationError, Output, why
 from runner.report.records import JOB
 

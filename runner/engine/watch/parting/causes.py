@@ -14,6 +14,10 @@ from runner.engine.watch.parting.run import CHECKPOINTS, COMPUTED, Run, distance
 
 MADE = (*COMPUTED, Role.UNSEEN)
 WITHIN = "its ops and their options are not seen; if it is compiled, set TORCH_COMPILE_DISABLE=1 in both runs"
+MASKED_ROWS = (
+    "the attention before it has another kernel, which differs in rows that are wholly masked. Either the job uses such"
+    " rows, or they hide a later cause; to tell which, use the same kernel in both runs"
+)
 
 
 class Cause(Enum):
@@ -45,7 +49,8 @@ def find_origin(comparison: Comparison, found: Difference) -> Origin:
     theirs = record.results[found.theirs]
     own, other = _unpaired(comparison, run, found.ours), _unpaired(comparison, record, found.theirs)
     origin = Origin(Cause.DATA, ours) if is_data(ours) else None
-    origin = origin or _other_option(comparison, ours, theirs) or _among_unpaired(comparison, ours, own, other)
+    origin = origin or _other_option(comparison, ours, theirs) or after_masked_rows(comparison, found.ours)
+    origin = origin or _among_unpaired(comparison, ours, own, other)
     if not origin and ours.role == Role.RANDOM:
         origin = Origin(Cause.RANDOM, ours)
     if not origin and _takes_other_tensors(comparison, ours, theirs):
@@ -58,6 +63,13 @@ def find_origin(comparison: Comparison, found: Difference) -> Origin:
     if any(run.results[number] is origin.result for number in run.initial):
         return Origin(Cause.WEIGHTS, origin.result, origin.detail)
     return origin
+
+
+def after_masked_rows(comparison: Comparison, number: int) -> Origin | None:
+    """Returns where a result's difference began, if that was behind a masked attention that has no counterpart."""
+    earlier = [number, *(at for at, _ in comparison.unpaired_before(comparison.run, number))]
+    first = min(comparison.after_masked_rows.intersection(earlier), default=None)
+    return None if first is None else Origin(Cause.PATH, comparison.run.results[first], MASKED_ROWS)
 
 
 def describe(result: Result) -> str:
@@ -76,11 +88,7 @@ def code_of(result: Result) -> list[str]:
 
 def _unpaired(comparison: Comparison, run: Run, number: int) -> list[Result]:
     """Returns the results that lie between a result and the last ones that agreed, the earliest first."""
-    paired, found = comparison.paired(run), set(run.results[number].inputs)
-    for at in reversed(run.numbers):
-        if at in found and at not in paired:
-            found.update(run.results[at].inputs)
-    return [run.results[at] for at in sorted(found - paired)]
+    return [result for _, result in sorted(comparison.unpaired_before(run, number))]
 
 
 def origin_of_options(ours: Result, changed: dict[str, tuple[Any, Any]], *more: str) -> Origin | None:

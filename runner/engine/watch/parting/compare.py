@@ -1,8 +1,11 @@
 """Compares one process of a run with its record, and finds the first difference that rounding does not explain."""
 
 import math
-from collections import defaultdict
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from runner.core.stored.trace import Growth, Phase, Result, Role
@@ -18,6 +21,8 @@ NEAR = 0.25  # Results further apart than this are not paired by their values, w
 MAX_AMBIENT = 0.03
 # Options may differ by the first of these. One that was read from a tensor may differ as that does, up to the second.
 SAME_NUMBER, MAX_READ_NUMBER = 1e-6, 0.1
+# Kernels of attention give different results in rows that are wholly masked, as under padding on the left.
+ATTENTION, WITHOUT_MASK = re.compile("attention(?!.*backward)"), 3  # With a mask, it has more inputs than this.
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,8 @@ class Comparison:
         )
         self.received: list[Difference] = []  # These are unexplained, unless other ranks have sent such differences.
         self.sent: dict[int, float] = defaultdict(float)  # This has the largest distance that was sent in each step.
+        self.after_masked_rows: set[int] = set()  # These may differ in such rows alone, so later results decide.
+        self._agreed: list[int] = []  # These floats were held to a limit, and are within it.
         self._levels: dict[Run, dict[int, float]] = {record: {}, run: {}}  # These are measured or likely distances.
         self._ambient = self._scalars = 0.0
         self._flipped = False
@@ -51,6 +58,11 @@ class Comparison:
             if self.parting:
                 break
         self._find_missing_checkpoint()
+
+    @property
+    def number_tolerance(self) -> float:
+        """The relative difference that rounding explains in a number, which the job may have read from a tensor."""
+        return SAME_NUMBER + min(SLACK * self._scalars, MAX_READ_NUMBER)
 
     def changed_options(self, ours: Result, theirs: Result) -> dict[str, tuple[Any, Any]]:
         return changed_options(ours, theirs, SLACK * self._scalars)
@@ -63,8 +75,17 @@ class Comparison:
         results = (run.results[number] for number in run.numbers if number in run.matters)
         return [result for result in results if result.role in COMPUTED and result.call not in verified]
 
-    def paired(self, run: Run) -> set[int]:
-        return set(self.lineup.pairs if run is self.run else self.lineup.pairs.values())
+    def lasting_difference(self) -> int | None:
+        """Returns the first result that may differ in masked rows, if nothing that agrees is made from its call."""
+        results = self.run.results
+        cleared = {results[number].call for number in self.run.with_ancestors(self._agreed)}
+        lasting = (
+            number for number in self.after_masked_rows & self.run.matters if results[number].call not in cleared
+        )
+        return min(lasting, default=None)
+
+    def paired(self, run: Run) -> Set[int]:
+        return self.lineup.pairs.keys() if run is self.run else self.lineup.counterparts
 
     def _judge(self, number: int) -> None:
         result, lineup = self.run.results[number], self.lineup
@@ -82,6 +103,9 @@ class Comparison:
             if not is_data(result) or (counterpart := lineup.other_input(result)) is None:
                 return
         found = self._measure(number, counterpart)
+        if self._may_differ_in_masked_rows(found):
+            self.after_masked_rows.add(number)
+            return
         if self._is_unexplained(result, self.record.results[counterpart], found):
             if number not in self.run.matters:
                 self.aside = self.aside or (found if self._ambient or result.step > 1 else None)
@@ -92,14 +116,43 @@ class Comparison:
                 return
         self._accept(number, counterpart, found)
 
+    def _may_differ_in_masked_rows(self, found: Difference) -> bool:
+        """Returns whether nothing has agreed between a masked attention that has no counterpart and this difference."""
+        assert found.ours is not None and found.theirs is not None
+        ours, theirs = self.run.results[found.ours], self.record.results[found.theirs]
+        if not found.distance or found.distance <= found.limit or self.changed_options(ours, theirs):
+            return False
+        if not ours.roundoff or ours.role not in (Role.OP, Role.COPY, Role.PART) or math.isinf(found.distance):
+            return False
+        if self._follows_masked_rows(found.ours):
+            return True
+        before = chain(self.unpaired_before(self.run, found.ours), self.unpaired_before(self.record, found.theirs))
+        return any(_is_masked_attention(result) for _, result in before)
+
+    def _follows_masked_rows(self, number: int) -> bool:
+        earlier = self.unpaired_before(self.run, number) if self.after_masked_rows else ()
+        return any(at in self.after_masked_rows for at, _ in earlier)
+
+    def unpaired_before(self, run: Run, number: int) -> Iterator[tuple[int, Result]]:
+        """Yields the results that lie between a result and the last ones that agreed, the nearest first."""
+        paired, seen, waiting = self.paired(run), set(), deque(run.results[number].inputs)
+        while waiting:
+            if (at := waiting.popleft()) not in paired and at not in seen:
+                seen.add(at)
+                waiting += run.results[at].inputs
+                yield at, run.results[at]
+
     def _is_unexplained(self, ours: Result, theirs: Result, found: Difference) -> bool:
         if changed := self.changed_options(ours, theirs):
             # A count or an index may have been read from a tensor in which rounding has changed a choice.
             from_a_flip = self._flipped and ours.role == Role.OP
             if not (from_a_flip and all(type(value) is int for value, _ in changed.values())):
                 return True
-        if found.distance and ours.draws != theirs.draws and not ours.roundoff:
-            return True
+        if found.distance and not ours.roundoff:
+            assert found.ours is not None
+            # Nothing has shown that the values which this was chosen from are within rounding.
+            if ours.draws != theirs.draws or self._follows_masked_rows(found.ours):
+                return True
         return found.distance is not None and found.distance > found.limit
 
     def _measure(self, number: int, counterpart: int) -> Difference:
@@ -121,6 +174,8 @@ class Comparison:
         level = min(level, 1.0)
         self._levels[self.run][number] = self._levels[self.record][counterpart] = level
         self.lineup.pair(number, counterpart)
+        if result.roundoff and found.distance is not None and found.distance <= found.limit < math.inf:
+            self._agreed.append(number)
         if not level:
             return
         if result.role == Role.SENT and number in self.run.matters:
@@ -140,7 +195,8 @@ class Comparison:
         result = run.results[number]
         if result.role == Role.INPUT and not result.roundoff:
             return math.inf if self._flipped and elements(result) <= TINY else 0.0
-        limit = limits.limit(result, [(run.results[at], self._level(run, at)) for at in result.inputs], roundoff)
+        inputs = [(run.results[at], self._level(run, at)) for at in limits.deciding_inputs(run, number)]
+        limit = limits.limit(result, inputs, roundoff)
         if result.growth == Growth.STEEP and result.role == Role.OP:
             # The small elements of a softmax may differ far more than the whole does, as its own inputs still show.
             earlier = result.inputs
@@ -165,11 +221,11 @@ class Comparison:
         """Returns a result's measured distance, or else the one that its inputs make likely."""
         levels, waiting = self._levels[run], [number]
         while number not in levels:
-            result = run.results[waiting[-1]]
-            if unknown := [at for at in result.inputs if at not in levels]:
+            result, deciding = run.results[waiting[-1]], limits.deciding_inputs(run, waiting[-1])
+            if unknown := [at for at in deciding if at not in levels]:
                 waiting += unknown
                 continue
-            inputs = [(run.results[at], levels[at]) for at in result.inputs]
+            inputs = [(run.results[at], levels[at]) for at in deciding]
             level = limits.likely(result, inputs, self.precision.allowed(result))
             unseen = self._of_unseen(run, result) if result.role == Role.UNSEEN else 0
             levels.setdefault(waiting.pop(), min(max(level, unseen), 1))
@@ -193,6 +249,11 @@ def changed_options(ours: Result, theirs: Result, explained: float) -> dict[str,
     tolerance = SAME_NUMBER + min(explained, MAX_READ_NUMBER)
     pairs = {name: (theirs.options[name], ours.options[name]) for name in ours.options if name in theirs.options}
     return {name: pair for name, pair in pairs.items() if not _same(*pair, tolerance)}
+
+
+def _is_masked_attention(result: Result) -> bool:
+    is_fused = bool(ATTENTION.search(result.op)) and len(result.inputs) > WITHOUT_MASK
+    return is_fused or result.op == "aten._safe_softmax"
 
 
 def _understatement(result: Result) -> float:

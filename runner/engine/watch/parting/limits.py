@@ -10,6 +10,7 @@ distance is carried forward by the same gains to the next result that has been p
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from runner.core.stored.trace import Growth, Result, Role
@@ -28,6 +29,8 @@ TF32 = 2.0**-10
 SHORTENED_BY_DEFAULT = re.compile("conv|rnn|graph")
 # The backward op of one of these layers subtracts terms whose sizes no result shows, so its limit is this much wider.
 LAYERS, LAYER_BACKWARD = re.compile("(norm|attention|rnn|lstm|convolution).*backward"), 4
+# Values with a larger RMS than this hold a mask, such as -1e9, if they were made from far smaller ones in a few ops.
+MASKED, MASKING_OPS = 1000, 4
 NORMALISES = re.compile("(batch|layer|group)_norm")
 
 
@@ -57,6 +60,27 @@ class Precision:
 
 def asked_for(result: Result) -> float:
     return max(result.roundoff, result.shortened)
+
+
+def deciding_inputs(run: Run, number: int) -> Sequence[int]:
+    """Returns a result's inputs. For a softmax, the scores before a mask stand in for those after it.
+
+    The mask's large values would hide the scores' distance, and would seem to make the softmax's own gain huge.
+    """
+    result = run.results[number]
+    if result.growth != Growth.EXPONENTIAL or not result.inputs or rms(run.results[result.inputs[0]]) < MASKED:
+        return result.inputs
+    masked = run.results[result.inputs[0]]
+    for _ in range(MASKING_OPS):
+        if not (masked.growth == Growth.ADDS or masked.role == Role.COPY or "masked_fill" in masked.op):
+            break
+        alike = (at for at in masked.inputs if run.results[at].norm and elements(run.results[at]) == elements(masked))
+        if (scores := min(alike, key=lambda at: rms(run.results[at]), default=None)) is None:
+            break
+        masked = run.results[scores]
+        if rms(masked) < MASKED / STEEP:
+            return [scores, *result.inputs[1:]]
+    return result.inputs
 
 
 def limit(result: Result, inputs: list[tuple[Result, float]], roundoff: float) -> float:

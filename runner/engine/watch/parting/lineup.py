@@ -26,6 +26,7 @@ class Lineup:
     def __init__(self, record: Run, run: Run) -> None:
         self._record, self._run = record, run
         self.pairs: dict[int, int] = {}  # For a result of the run, this has its counterpart in the record.
+        self.counterparts: set[int] = set()
         self.sure: dict[int, int] = {}
         self._taken: set[int] = set()
         self._place_checkpoints()
@@ -38,6 +39,7 @@ class Lineup:
 
     def pair(self, number: int, counterpart: int) -> None:
         self.pairs[number] = counterpart
+        self.counterparts.add(counterpart)
         self._taken.add(counterpart)
 
     def nearest(self, result: Result) -> int | None:

@@ -71,7 +71,7 @@ class Run:
                 self.results[number] = self.results[number]._replace(growth=Growth.UNBOUNDED)
             if result.role == Role.COPY and len(inputs) == 1 and distance(result, self.results[inputs[0]]) == 0:
                 same[number] = inputs[0]
-            elif result.role != Role.ALL_WEIGHTS:
+            elif result.role not in (Role.ALL_WEIGHTS, Role.CONSTANTS):
                 self.numbers.append(number)
         self.trains = any(self.results[number].role == Role.LOSS for number in self.numbers)
         self.dry_run = self._dry_run() if self.trains else set()

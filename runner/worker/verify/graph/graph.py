@@ -138,6 +138,14 @@ class Graph:
         """Returns the line of the user's code that computes an output, with its file and number, or ""."""
         return line_of([*self.module.graph.nodes][-1].args[0][index])
 
+    def float_arguments(self) -> Iterator[tuple[str, str, int, dict[str, float]]]:
+        """Yields the name, the file, the line and the floats of each call that has floats among its arguments."""
+        parts = [part for part in self.module.modules() if isinstance(part, fx.GraphModule)]
+        for node in (node for part in parts for node in part.graph.nodes if node.op.startswith("call_")):
+            arguments = {f"argument {at}": value for at, value in enumerate(node.args, 1)} | dict(node.kwargs)
+            if floats := {name: value for name, value in arguments.items() if type(value) is float}:
+                yield _name_of_node(node), *_site_of(node), floats
+
     def run(self, values: list[Any], native_dropout: bool = False) -> Any:
         """Runs the graph eagerly. `values` has its inputs, followed by what is to stand for its constants."""
         count = len(values) - len(self.constants)
@@ -196,10 +204,15 @@ def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
 
 def line_of(node: Any) -> str:
     """Returns the line of the user's code that a node comes from, with its file and number, or ""."""
+    file, line = _site_of(node)
+    return f"{file}:{line}: {linecache.getline(file, line).strip()}" if file else ""
+
+
+def _site_of(node: Any) -> tuple[str, int]:
     for file, line in reversed(re.findall(r'File "(.*)", line (\d+)', getattr(node, "stack_trace", None) or "")):
         if not file.startswith(TORCH_FOLDER):
-            return f"{file}:{line}: {linecache.getline(file, int(line)).strip()}"
-    return ""
+            return file, int(line)
+    return "", 0
 
 
 def _constants_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -126,7 +126,7 @@ class Graphs:
     def _trace(self, record: GraphRecord, args: tuple[Any, ...]) -> Any:
         watch, kind = self._watch, record.device.type
         autocast = [torch.get_autocast_dtype(kind)] if kind in AUTOCAST and torch.is_autocast_enabled(kind) else []
-        finish = self._unnoticed(DOING, watch.trace, watch.tracer.before_graph, args, autocast)
+        finish = self._unnoticed(DOING, watch.trace, watch.tracer.before_graph, record.graph, args, autocast)
         returned = self._run(record, args)
         if finish:
             self._unnoticed(DOING, watch.trace, finish, returned)

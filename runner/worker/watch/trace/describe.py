@@ -67,7 +67,7 @@ class Sites:
         if node is not None and not torch.is_grad_enabled():
             return self._by_node.get(node, Site())
         found = self._stack.here()
-        return Site(self._name(found.modules), *_line(found.file, found.line))
+        return site_at(self._name(found.modules), found.file, found.line)
 
     def note_forward(self, call: Result) -> None:
         """Keeps the site of a call that has just returned, for its backward pass."""
@@ -91,8 +91,8 @@ class Sites:
 
 
 @cache
-def _line(file: str, line: int) -> tuple[str, int, int]:
-    return redacted(file), line, checksum(linecache.getline(file, line).strip())
+def site_at(module: str, file: str, line: int) -> Site:
+    return Site(module, redacted(file), line, checksum(linecache.getline(file, line).strip()))
 
 
 @cache

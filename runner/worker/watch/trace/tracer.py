@@ -10,13 +10,13 @@ import threading
 from collections.abc import Callable
 from functools import partial, wraps
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet, ref
 
 import torch
 from torch import Tensor, distributed
 
-from runner.core.stored.trace import WITH_STATE, Growth, Phase, Result, Role
+from runner.core.stored.trace import MATRICES, WITH_STATE, Growth, Phase, Result, Role
 from runner.core.watching import Settings
 from runner.worker.pytorch import compat
 from runner.worker.pytorch.arguments import Args, Kwargs, tensors_among
@@ -32,6 +32,9 @@ from runner.worker.watch.trace import describe
 from runner.worker.watch.trace.folds import combined, fold
 from runner.worker.watch.trace.tensors import Tensors, has_values, is_parameter, roundoff_of
 from runner.worker.watch.trace.writer import Writer
+
+if TYPE_CHECKING:
+    from runner.worker.verify.graph import Graph
 
 # Each step under twice this number keeps its loss and weights. From then on, this many do each time the count doubles.
 LATER_STEPS = 64
@@ -69,6 +72,7 @@ class Tracer:
         self._in_optimizer = self._has_loss = self._has_optimizer = self._steps_in_graphs = False
         self._optimizers: WeakSet[torch.optim.Optimizer] | None = None  # They are looked for once there is a gradient.
         self._in_graphs: list[tuple[Result, ref[Tensor]]] = []  # These parameters have gone into compiled graphs.
+        self._described: WeakSet[Graph] = WeakSet()
         self._threads = {threading.main_thread().ident, threading.get_ident()}
         see_all(self.in_detail)
 
@@ -143,10 +147,11 @@ class Tracer:
         return self.in_detail or (self.is_on and self._has_loss and self._steps_in_graphs)
 
     @_step_of_tracing
-    def before_graph(self, args: Args, autocast: list[torch.dtype]) -> Finish | None:
+    def before_graph(self, graph: "Graph", args: Args, autocast: list[torch.dtype]) -> Finish | None:
         """Treats a call of a compiled graph as one op. Returns a function that takes what the graph returns."""
         tensors = _local(args)
         if call := self._begin(Role.GRAPH, "a compiled graph"):
+            self._describe(graph, call)
             self._device = next((tensor.device for tensor in tensors if not tensor.is_cpu), self._device)
             asked = asked_for_products(self._device, self._settings.fast_float32)
             convolves = any(is_parameter(tensor) and tensor.ndim > 2 for tensor in tensors)
@@ -155,6 +160,15 @@ class Tracer:
             self._in_graphs += [(call, ref(one)) for one in tensors_among(args) if one.requires_grad and one.is_leaf]
         versions = [(one, compat.version_of(one)) for one in tensors_among(args if call else ())]
         return partial(self._after_graph, call, versions, self._versions_of_weights())
+
+    def _describe(self, graph: "Graph", call: Result) -> None:
+        """Keeps the floats that are written into a graph, at its first call."""
+        if graph not in self._described:
+            self._described.add(graph)
+            for op, file, line, floats in graph.float_arguments():
+                site = describe.site_at("a compiled graph", file, line)
+                result = Result(call.step, call.call, Role.CONSTANTS, op, "", call.phase, *site)
+                self._writer.add(result._replace(options=describe.options_of(floats)), None)
 
     @_step_of_tracing
     def _after_graph(
@@ -238,19 +252,21 @@ class Tracer:
 
     @_step_of_tracing
     def after_step(self, optimizer: Any) -> None:
-        folds = []
+        folds, of_matrices = [], []
         for name, parameter in _parameters(optimizer) if self.in_detail or _is_kept(self._step) else ():
             for weight in filter(has_values, local_tensors(parameter)):
                 folds.append(folded := fold(weight))
+                of_matrices += [folded] if weight.ndim > 1 else []
                 self._checkpoint(Role.WEIGHT, "the new value", name, weight, folded)
             for key, state in optimizer.state.get(parameter, {}).items() if self.in_detail else ():
                 for tensor in _local([state]):
                     self._checkpoint(Role.STATE, describe.redacted(f"the {key}"), name, tensor)
-        if floats := [one for one in folds if one and one.sums is not None]:
-            whole = combined(floats)
-            roundoff = max(roundoff_of(parameter.dtype) for _, parameter in _parameters(optimizer))
-            result = self._result(Role.ALL_WEIGHTS, "the weights", self._sites.here())
-            self._writer.add(result._replace(shape=[whole.elements], roundoff=roundoff), whole)
+        for name, chosen in (("", folds), (MATRICES, of_matrices)):
+            if floats := [one for one in chosen if one and one.sums is not None]:
+                whole = combined(floats)
+                roundoff = max(roundoff_of(parameter.dtype) for _, parameter in _parameters(optimizer))
+                result = self._result(Role.ALL_WEIGHTS, "the weights", self._sites.here())
+                self._writer.add(result._replace(name=name, shape=[whole.elements], roundoff=roundoff), whole)
         self._next_step()
 
     def _next_step(self) -> None:
