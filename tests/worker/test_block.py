@@ -141,6 +141,25 @@ def test_a_function_is_held_against_its_reference(factor):
         torch.randn(64).sum()
 
 
+@pytest.mark.parametrize(
+    ("returned", "expected", "outcome"),
+    [
+        (lambda x: x, lambda x: None, Skip),
+        (lambda x: x, lambda x: x.numpy(), Skip),
+        (lambda x: (x, 2 * x), lambda x: (x,), Skip),
+        (lambda x: (x, 2 * x), lambda x: (x, None), Skip),
+        (lambda x: (x, None), lambda x: (x, 2 * x), Failure),
+    ],
+)
+def test_an_output_that_only_the_kernel_or_its_reference_has_is_no_pass(returned, expected, outcome):
+    def kernel(x):
+        return returned(x * x)
+
+    references = {kernel: lambda x: expected(x.square())}
+    with pytest.raises(outcome, match=r"returns no tensor for|it is missing"), runner.watch(references=references):
+        kernel(torch.randn(64))
+
+
 def test_a_kernel_that_dynamo_traces_is_not_taken_as_verified():
     def kernel(x):
         return 1.19 * x * x

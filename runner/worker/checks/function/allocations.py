@@ -16,7 +16,8 @@ from torch import Tensor
 from runner.worker.checks.kernels.layouts import BLOCK
 
 GUARD_BYTE = 0x5A
-MAX_GUARDED = 64  # Each guarded tensor is kept until the call has ended, so their number is bounded.
+# A guard keeps its tensor alive. So only this many of a call's first guards and of its latest are kept to its end.
+KEPT = 64
 UNINITIALISED = [(torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (Tensor, "new_empty")]
 ZEROED = [(torch, "zeros"), (torch, "zeros_like"), (Tensor, "new_zeros")]
 
@@ -24,6 +25,7 @@ ZEROED = [(torch, "zeros"), (torch, "zeros_like"), (Tensor, "new_zeros")]
 class GuardedAllocations:
     def __init__(self) -> None:
         self._guards: list[Tensor] = []
+        self._overwritten = 0  # This counts among the guards that were not kept.
         self._active = False  # A module that is imported during the call may keep a replaced function.
 
     @contextmanager
@@ -38,7 +40,7 @@ class GuardedAllocations:
 
     def count_overwritten(self) -> int:
         """Returns how many of the tensors had their guards overwritten."""
-        return sum(bool((guard.cpu() != GUARD_BYTE).any()) for guard in self._guards)
+        return self._overwritten + sum(map(_is_overwritten, self._guards))
 
     def _guarding(self, allocate: Callable[..., Tensor], uninitialised: bool) -> Callable[..., Tensor]:
         def guarding(*args: Any, **kwargs: Any) -> Tensor:
@@ -55,7 +57,7 @@ class GuardedAllocations:
 
     def _guard(self, tensor: Tensor, uninitialised: bool) -> None:
         is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and tensor.numel()
-        if not is_plain or tensor.device.type not in ("cpu", "cuda", "xpu") or len(self._guards) >= MAX_GUARDED:
+        if not is_plain or tensor.device.type not in ("cpu", "cuda", "xpu"):
             return
         storage = tensor.untyped_storage()
         size = storage.nbytes()
@@ -64,3 +66,9 @@ class GuardedAllocations:
         if uninitialised and tensor.is_floating_point():
             memory[:size].fill_(0xFF)  # This is a NaN in every float dtype.
         self._guards.append(memory[size:].fill_(GUARD_BYTE))
+        if len(self._guards) > 2 * KEPT:
+            self._overwritten += _is_overwritten(self._guards.pop(KEPT))
+
+
+def _is_overwritten(guard: Tensor) -> bool:
+    return bool((guard.cpu() != GUARD_BYTE).any())

@@ -108,7 +108,10 @@ def native_dtypes(subject: Subject, device: torch.device, sizes: Sizes, seed: in
 
 
 def require_independent(subject: Subject, of_function: Calls, sizes: Sizes, seed: int) -> None:
-    """Raises Skip if the reference runs the very code that is under test, or another kernel than torch's own."""
+    """Raises Skip if the reference runs the very code that is under test, or another kernel than torch's own.
+
+    It does so too if the reference gives nothing to compare with.
+    """
     calls, shared = Calls(subject.function), []
 
     def note_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -118,8 +121,11 @@ def require_independent(subject: Subject, of_function: Calls, sizes: Sizes, seed
 
     operands = operands_on(HOST, subject, sizes, seed, grad=False)
     operands = [operand.double() if operand.is_floating_point() else operand for operand in operands]
+    outputs, before = None, [operand.clone() for operand in operands]
     with suppress(Exception), Ops(note_op), float64_functions(), calls.noting():  # The trials report its errors.
-        subject.outputs_of(subject.reference, operands, sizes)
+        outputs = subject.outputs_of(subject.reference, operands, sizes)
+    if outputs == {} and not subject.mutable and all(map(torch.equal, before, operands)):
+        raise Skip("inconclusive: the reference returns no tensor, and writes no input")
     if subject.function == subject.reference or calls.ran_wanted:
         shared.append(subject.name)
     if calls.triton:

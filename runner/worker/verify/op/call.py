@@ -5,6 +5,7 @@ results that are equally right (`other_results.py`), ties (`ties.py`), and last 
 """
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -196,10 +197,14 @@ class OpCall:
 
     def _measures(self, reference: CallReference, actual: Results) -> list[Measure]:
         measures = []
+        is_from_user = reference_of(self.traits.op).source is Source.USER and not self.traits.is_backward
+        if is_from_user:
+            _require_every_output(actual, reference.results)
         for name, expected in reference.results.items():
+            is_required = is_from_user or (name in ("output", "output 0") and not self.traits.is_backward)
             if (found := self._comparable(name, actual, expected)) is not None:
                 measures.append(self._measure(reference, name, found))
-            elif expected.numel() and name in ("output", "output 0") and not self.traits.is_backward:
+            elif expected.numel() and is_required:
                 measures.append(defect("it is missing").named(name))
         return measures
 
@@ -230,6 +235,13 @@ class OpCall:
         # A result of only zeros, infinities and NaN would hide a wrong factor, so its elements do not count as checked.
         informative = not expected.is_floating_point() or any_ordinary(expected)
         return replace(measure, name=name, elements=expected.numel() if informative else 0)
+
+
+def _require_every_output(actual: Results, expected: Results) -> None:
+    """Raises NoReference if a user's reference has left out a tensor that the kernel returns."""
+    for name, tensor in actual.items():
+        if re.fullmatch(r"output( \d+)?(\[\d+\])?", name) and tensor.numel() and name not in expected:
+            raise NoReference(f"its reference returns no tensor for the kernel's {name}")
 
 
 def _dense_on_host(results: Results) -> Results:

@@ -157,6 +157,24 @@ def test_refused_layouts_and_shapes_are_reported():
     assert "calls were not compared" in values["warnings"][0]
 
 
+def test_a_reference_that_returns_nothing_is_inconclusive():
+    with pytest.raises(Skip, match="the reference returns no tensor"):
+        check_objects(torch.sin, lambda x: None)
+
+
+@pytest.mark.parametrize("faulty_call", [100, 199])
+def test_each_of_many_allocations_has_a_guard(faulty_call):
+    def in_many_parts(x):
+        for call in range(200):
+            part = torch.empty(4)
+            if call == faulty_call and part.untyped_storage().nbytes() > 16:
+                part.as_strided([5], [1]).zero_()
+        return x.sin()
+
+    with pytest.raises(Failure, match="writes past the end of 1 tensor"):
+        check_objects(in_many_parts, torch.sin, sizes=SMALL)
+
+
 def test_a_function_that_refuses_most_sizes_needs_a_list_of_them():
     with pytest.raises(Skip, match=r"sizes of width were not compared.*list the sizes"):
         check("needs_whole_blocks", sizes={"rows": [3]})
