@@ -148,8 +148,8 @@ def test_the_tutorial_runs_as_written(project, tmp_path_factory):
     printed = follow(DOCS / "tutorial.md", project, env | {"PATH": f"{home / 'bin'}{os.pathsep}{env['PATH']}"})
     assert (home / "bin" / "runner").exists()
 
-    # The failure that it teaches to read is the one that the reader gets, figures apart.
+    # The failure that it teaches to read is the one that the reader gets, rounding apart.
     failure = next(text for text in blocks(DOCS / "tutorial.md", "text") if text.startswith("FAILED"))
-    shown = re.findall(r"^FAILED +\S+|(?:cause|fix|rerun)  .+", failure)
-    assert len(shown) == 4
+    shown = re.findall(r"^FAILED +\S+|it reaches .+|(?:cause|fix|rerun)  .+", failure)
+    assert len(shown) == 5
     assert [line for line in shown if line not in printed] == []

@@ -72,7 +72,7 @@ def _watch(*job):
 
 def _readme(project, env):
     suite = (ROOT / "README.md").read_text().split("```yaml\n")[1].split("```")[0]
-    return _suite(suite.replace(">= 2 GiB", ">= 1 GiB"))(project, env)  # A stand-in has 1 GiB.
+    return _suite(suite)(project, env)
 
 
 def _generate(project, env):

@@ -146,6 +146,15 @@ def test_an_overflow_of_fp16_is_blamed_on_the_model(how):
         run_check("autocast", dtype="fp16", **zoo.custom(how))
 
 
+def test_the_value_that_overflows_fp16_is_the_models_own_largest():
+    class Square(torch.nn.Module):
+        def forward(self, x):
+            return x * x
+
+    with pytest.raises(Failure, match=r"it reaches 9e\+04"):
+        run_check("forward", model=torch.nn.Sequential(Square()), inputs=[torch.linspace(1, 300, 64)], dtype="fp16")
+
+
 def test_a_parameter_without_a_gradient_is_named_unless_it_is_unused():
     with pytest.raises(Failure, match=r"no gradient for b\.weight, b\.bias"):
         run_check("backward", **zoo.custom("half_used"))

@@ -8,7 +8,7 @@ come back as a tensor.
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any
@@ -101,7 +101,8 @@ class OwnKernels:
         if not self._is_exact or getattr(op, "is_view", True) or op.namespace != "aten":
             return
         if ALLOCATES.fullmatch(name_of(op)) and _is_plain(result) and result.dtype is torch.float64:
-            _memory_of(result, torch.float64).fill_(UNWRITTEN)
+            with _hidden():
+                _memory_of(result, torch.float64).fill_(UNWRITTEN)
         self.note(tensors_in(result), _calling_function() if MAKES_BUFFER.fullmatch(name_of(op)) else "")
 
     def note(self, tensors: Iterable[Tensor], function: str = "") -> None:
@@ -131,13 +132,19 @@ def _is_plain(value: Any) -> bool:
     return value.is_cpu and not compat.is_transformed(value) and not value._is_zerotensor()
 
 
+def _hidden() -> AbstractContextManager[None]:
+    """Hides our own ops from any mode around the pass, which would take them for the model's."""
+    return compat.plain_torch() if torch._C._len_torch_dispatch_stack() else nullcontext()
+
+
 def _memory_of(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype).set_(tensor.untyped_storage())
 
 
 def _checksum(tensor: Tensor) -> tuple[int, str]:
     """The sum of the bits misses signs that change in pairs, and that of the values misses what a huge one swamps."""
-    return int(_memory_of(tensor, torch.int64).sum()), float(_memory_of(tensor, torch.float64).nansum()).hex()
+    with _hidden():
+        return int(_memory_of(tensor, torch.int64).sum()), float(_memory_of(tensor, torch.float64).nansum()).hex()
 
 
 def _calling_function() -> str:
