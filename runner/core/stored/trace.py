@@ -27,6 +27,7 @@ class Role(str, Enum):
     RANDOM = "random"  # The op draws random numbers.
     GRAPH = "graph"  # A compiled graph has returned it or written it.
     CONSTANTS = "constants"  # It has the floats among the arguments of a call in a compiled graph, and no tensor.
+    MASKED_ROWS = "masked rows"  # It is 1 if its call, an attention or a softmax, has a row that is wholly masked.
     INPUT = "input"  # No op has made it: it comes from a file, from Python or from another process.
     PART = "part"  # It is a slice of a result, or was written piece by piece.
     UNSEEN = "unseen"  # Code that is not seen has made it, such as a compiled backward pass or a Triton kernel.

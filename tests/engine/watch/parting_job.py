@@ -31,15 +31,15 @@ class Model(nn.Module):
         x = F.silu(x) if "path" in self.changes else F.gelu(x)  # shows: path
         x = F.dropout(x, 0.1 * ("dropout" in self.changes))  # shows: draw
         logits = self.head(x.tanh())[:, 0, 1:]
-        if "padded" in self.changes and "counted" not in self.changes:
-            logits, tokens = logits[:, 1:], tokens[:, 1:]
+        if "padded" in self.changes:
+            tokens = tokens.index_fill(1, torch.tensor([0]), -100)
         return F.cross_entropy(logits.flatten(0, 1), tokens.flatten())
 
     def attend(self, x):
         if "padded" not in self.changes:
             return F.scaled_dot_product_attention(x, self.key(x), x)
         seen = torch.ones(6, 6, dtype=torch.bool).tril()
-        seen[:, :2] = False  # The first two rows are wholly masked.
+        seen[:, :2] &= "causal" in self.changes  # Otherwise the first two rows are wholly masked.
         if "by_hand" not in self.changes:
             return F.scaled_dot_product_attention(x, self.key(x), x, seen)
         scores = x @ self.key(x).mT / (6.1 if "scale" in self.changes else 6)
@@ -91,9 +91,8 @@ def train(changes):
         loss.backward()
         if step == 5 and "ascent" in changes:
             model.key.weight.grad.neg_()
-        if step == 2 and "validated" in changes:
-            with torch.no_grad():
-                model.norm(model.attend(model.embed(labels[:8, [0, 1, 2, 3, 4, 0]])[:, None])).mean()
+        if step == 5 and "damped" in changes:
+            model.key.weight.grad[:3].neg_()
         if "frozen" in changes:
             model.norm.bias.grad = None
         optimizer.step()  # shows: resume frozen count kept
@@ -106,6 +105,11 @@ def train(changes):
 def infer(changes):
     torch.manual_seed(0)
     with torch.no_grad():
+        if "padded" in changes:
+            model = Model(changes)
+            x = model.norm(model.attend(torch.randn(8, 1, 6, 36)))
+            x = model.head(x if "counted" in changes else x[:, :, -1])
+            return x.softmax(-1).sum(-1).mean().item()  # This is 1 whatever the model computes.
         x = nn.Linear(8, 8)(torch.randn(8, 8))
         x = x.exp() if "path" in changes else x.sin()
         if "experts" in changes:

@@ -47,9 +47,8 @@ VARIANTS = [
     *HEALTHY,
     *(f"{change}+rounding" for change in CAUSES),
     *("epsilon+plain", "permuted+compiled", "schedule+rounding", "dry", "dry+again", "evaluated", "evaluated+again"),
-    *("compiled", "epsilon+compiled", "ascent+rounding"),
-    *(f"padded{one}{kernel}" for one in ("", "+counted", "+validated") for kernel in ("", "+by_hand")),
-    "padded+by_hand+scale",
+    *("compiled", "epsilon+compiled", "ascent+rounding", "damped+rounding"),
+    *("padded", "padded+by_hand", "padded+by_hand+scale", "padded+causal", "padded+causal+by_hand+scale"),
 ]
 HAS_GROUPED_PRODUCT = torch.__version__ >= "2.10"  # The CPU has it from then on at the latest.
 SECRET = "hunter2hunter2"
@@ -83,6 +82,7 @@ def traces(tmp_path_factory):
 @pytest.fixture(scope="module")
 def inferred(tmp_path_factory):
     changes = ["path", "more", "choice", "tokens", *["experts"] * HAS_GROUPED_PRODUCT]
+    changes += ["padded", "padded+by_hand", "padded+by_hand+scale", "padded+counted", "padded+counted+by_hand"]
     return record_each(tmp_path_factory.mktemp("inference"), ["infer", *(f"infer+{one}" for one in changes)])
 
 
@@ -142,22 +142,32 @@ def test_rounding_and_other_kernels_raise_no_alarm(compare, first, second):
         assert case.values["first_differs"]["step"] == 1
 
 
-def test_two_kernels_of_attention_may_differ_in_rows_that_are_wholly_masked(compare):
-    for case in (compare("padded", "padded+by_hand"), compare("padded+by_hand", "padded")):
-        assert (case.outcome, "rows that are wholly masked" in case.message) == (Outcome.PASSED, True), case.message
+def test_two_kernels_of_attention_may_differ_in_wholly_masked_rows_that_the_job_does_not_use(inferred):
+    def verdicts(first, second):
+        pair = [Trace.parse(inferred[f"infer+padded{one}"]) for one in (first, second)]
+        return judge(*pair, STEPS), judge(*pair[::-1], STEPS)
+
+    for verdict in verdicts("", "+by_hand"):
+        assert (verdict.parting, verdict.doubt, "the rows that are used agree" in verdict.notes[0]) == (None, "", True)
+        assert verdict.first_bits
+    for verdict in (*verdicts("", "+by_hand+scale"), *verdicts("+counted", "+counted+by_hand")):
+        assert verdict.parting or "use the same kernel in both runs" in verdict.doubt
 
 
-@pytest.mark.parametrize(
-    ("first", "second"),
-    [
-        ("padded+counted", "padded+counted+by_hand"),
-        ("padded+validated", "padded+validated+by_hand"),
-        ("padded", "padded+by_hand+scale"),
-    ],
-)
-def test_masked_rows_do_not_excuse_a_difference_that_reaches_a_result_of_the_job(compare, first, second):
-    for case in (compare(first, second), compare(second, first)):
-        assert (case.outcome, "use the same kernel in both runs" in case.message) == (Outcome.FAILED, True)
+def test_training_with_such_rows_is_inconclusive_as_only_its_loss_could_be_compared(compare):
+    case = compare("padded", "padded+by_hand")
+    assert (case.outcome, "use the same kernel in both runs" in case.message) == (Outcome.SKIPPED, True)
+    assert compare("padded", "padded+by_hand+scale").outcome is not Outcome.PASSED
+
+
+def test_a_mask_of_minus_a_billion_does_not_excuse_another_scale(compare):
+    case = compare("padded+causal", "padded+causal+by_hand+scale")
+    assert (case.outcome, "compare the scales and the masks" in case.message) == (Outcome.FAILED, True)
+
+
+def test_a_later_update_that_differs_by_more_than_a_flip_would_is_inconclusive(compare):
+    case = compare("base", "damped+rounding")
+    assert (case.outcome, "in step 5 the weights are" in case.message) == (Outcome.SKIPPED, True)
 
 
 def test_what_has_no_counterpart_is_reported(compare):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from runner.core.stored.trace import WITH_STATE, Phase, Result, Role, checksum
+from runner.core.stored.trace import WITH_STATE, Growth, Phase, Result, Role, checksum
 from runner.engine.watch.parting.compare import Comparison, Difference
 from runner.engine.watch.parting.limits import asked_for
 from runner.engine.watch.parting.lineup import is_data
@@ -15,8 +15,8 @@ from runner.engine.watch.parting.run import CHECKPOINTS, COMPUTED, Run, distance
 MADE = (*COMPUTED, Role.UNSEEN)
 WITHIN = "its ops and their options are not seen; if it is compiled, set TORCH_COMPILE_DISABLE=1 in both runs"
 MASKED_ROWS = (
-    "the attention before it has another kernel, which differs in rows that are wholly masked. Either the job uses such"
-    " rows, or they hide a later cause; to tell which, use the same kernel in both runs"
+    "the attention before it has another kernel, which differs in rows that are wholly masked. That hides any other"
+    " cause; to compare the rest, use the same kernel in both runs"
 )
 
 
@@ -109,12 +109,15 @@ def _other_option(comparison: Comparison, ours: Result, theirs: Result) -> Origi
 def _among_unpaired(comparison: Comparison, seen: Result, own: list[Result], other: list[Result]) -> Origin | None:
     """Looks for the cause among the results before `seen` that could not be paired, in the run and in the record."""
     unpaired = set(map(id, own))
+    fused = [next((one for one in results if "attention" in one.op), None) for results in (own, other)]
+    # Plain attention makes other views of the same tensors than a fused one does.
+    data = (Role.INPUT,) if fused.count(None) == 1 else (Role.INPUT, Role.PART)
     for result in own:
-        if result.role in (Role.INPUT, Role.PART) and elements(result) > 1:
+        if result.role in data and elements(result) > 1:
             twins = [one for one in other if one.role == result.role and bool(one.roundoff) == bool(result.roundoff)]
             is_first = not any(id(comparison.run.results[at]) in unpaired for at in result.inputs)
+            shapes = [twin.shape for twin in twins]
             if is_first and twins and all(distance(result, twin) != 0 for twin in twins):
-                shapes = [twin.shape for twin in twins]
                 detail = "" if result.shape in shapes else f"its shape is {result.shape}, and was {shapes[0]}"
                 return Origin(Cause.DATA, result, detail)
     drawn = next((result for result in own if result.role == Role.RANDOM), None)
@@ -126,6 +129,10 @@ def _among_unpaired(comparison: Comparison, seen: Result, own: list[Result], oth
         if lower := next((one for one in results if asked_for(one) > comparison.precision.allowed(one)), None):
             where = lower if results is own else seen
             return Origin(Cause.OPTION, where, f"only {whose} computes in {_precision(lower)}")
+    if fused.count(None) == 1 and not any(one.role in (Role.GRAPH, Role.UNSEEN) for one in (*own, *other)):
+        where = fused[0] or next((one for one in own if one.growth == Growth.PRODUCT), seen)
+        whose = "this run" if fused[0] else "the record"
+        return Origin(Cause.PATH, where, f"only {whose} has a fused attention; compare the scales and the masks")
     ours, theirs = (next((one for one in results if one.role in MADE), None) for results in (own, other))
     if ours and theirs and (ours.op, ours.shape) == (theirs.op, theirs.shape):
         return _other_option(comparison, ours, theirs) or Origin(Cause.RESULT, ours)

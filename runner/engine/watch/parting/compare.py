@@ -1,11 +1,9 @@
 """Compares one process of a run with its record, and finds the first difference that rounding does not explain."""
 
 import math
-import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 from runner.core.stored.trace import Growth, Phase, Result, Role
@@ -21,8 +19,6 @@ NEAR = 0.25  # Results further apart than this are not paired by their values, w
 MAX_AMBIENT = 0.03
 # Options may differ by the first of these. One that was read from a tensor may differ as that does, up to the second.
 SAME_NUMBER, MAX_READ_NUMBER = 1e-6, 0.1
-# Kernels of attention give different results in rows that are wholly masked, as under padding on the left.
-ATTENTION, WITHOUT_MASK = re.compile("attention(?!.*backward)"), 3  # With a mask, it has more inputs than this.
 
 
 @dataclass(frozen=True)
@@ -48,7 +44,7 @@ class Comparison:
         self.received: list[Difference] = []  # These are unexplained, unless other ranks have sent such differences.
         self.sent: dict[int, float] = defaultdict(float)  # This has the largest distance that was sent in each step.
         self.after_masked_rows: set[int] = set()  # These may differ in such rows alone, so later results decide.
-        self._agreed: list[int] = []  # These floats were held to a limit, and are within it.
+        self._agreed: list[int] = []  # These tensors of modules were held to a limit, and are within it.
         self._levels: dict[Run, dict[int, float]] = {record: {}, run: {}}  # These are measured or likely distances.
         self._ambient = self._scalars = 0.0
         self._flipped = False
@@ -76,13 +72,17 @@ class Comparison:
         return [result for result in results if result.role in COMPUTED and result.call not in verified]
 
     def lasting_difference(self) -> int | None:
-        """Returns the first result that may differ in masked rows, if nothing that agrees is made from its call."""
-        results = self.run.results
-        cleared = {results[number].call for number in self.run.with_ancestors(self._agreed)}
-        lasting = (
-            number for number in self.after_masked_rows & self.run.matters if results[number].call not in cleared
-        )
-        return min(lasting, default=None)
+        """Returns the first result that may differ in masked rows, if no module makes one that agrees of it.
+
+        A loss that agrees shows little, as it is a mean. Nor does anything that follows a token or an optimizer's step.
+        """
+        results, cleared = self.run.results, set(self._agreed)
+        for number in reversed(self.run.numbers):
+            if number in cleared and results[number].roundoff and results[number].phase == Phase.FORWARD:
+                cleared.update(results[number].inputs)
+        calls = {results[number].call for number in cleared}
+        differing = self.after_masked_rows & self.run.matters
+        return min((number for number in differing if results[number].call not in calls), default=None)
 
     def paired(self, run: Run) -> Set[int]:
         return self.lineup.pairs.keys() if run is self.run else self.lineup.counterparts
@@ -105,6 +105,7 @@ class Comparison:
         found = self._measure(number, counterpart)
         if self._may_differ_in_masked_rows(found):
             self.after_masked_rows.add(number)
+            self.first_bits = self.first_bits or (found if number in self.run.matters else None)
             return
         if self._is_unexplained(result, self.record.results[counterpart], found):
             if number not in self.run.matters:
@@ -117,7 +118,10 @@ class Comparison:
         self._accept(number, counterpart, found)
 
     def _may_differ_in_masked_rows(self, found: Difference) -> bool:
-        """Returns whether nothing has agreed between a masked attention that has no counterpart and this difference."""
+        """Returns whether nothing has agreed since an attention that has wholly masked rows and no counterpart.
+
+        Each kernel gives something else in such rows, which padding on the left makes.
+        """
         assert found.ours is not None and found.theirs is not None
         ours, theirs = self.run.results[found.ours], self.record.results[found.theirs]
         if not found.distance or found.distance <= found.limit or self.changed_options(ours, theirs):
@@ -126,8 +130,8 @@ class Comparison:
             return False
         if self._follows_masked_rows(found.ours):
             return True
-        before = chain(self.unpaired_before(self.run, found.ours), self.unpaired_before(self.record, found.theirs))
-        return any(_is_masked_attention(result) for _, result in before)
+        ends = (self.run, found.ours), (self.record, found.theirs)
+        return any(one.call in run.with_masked_rows for run, at in ends for _, one in self.unpaired_before(run, at))
 
     def _follows_masked_rows(self, number: int) -> bool:
         earlier = self.unpaired_before(self.run, number) if self.after_masked_rows else ()
@@ -174,7 +178,8 @@ class Comparison:
         level = min(level, 1.0)
         self._levels[self.run][number] = self._levels[self.record][counterpart] = level
         self.lineup.pair(number, counterpart)
-        if result.roundoff and found.distance is not None and found.distance <= found.limit < math.inf:
+        is_within = found.distance is not None and found.distance <= found.limit < math.inf
+        if is_within and result.module and elements(result) > FEW:
             self._agreed.append(number)
         if not level:
             return
@@ -249,11 +254,6 @@ def changed_options(ours: Result, theirs: Result, explained: float) -> dict[str,
     tolerance = SAME_NUMBER + min(explained, MAX_READ_NUMBER)
     pairs = {name: (theirs.options[name], ours.options[name]) for name in ours.options if name in theirs.options}
     return {name: pair for name, pair in pairs.items() if not _same(*pair, tolerance)}
-
-
-def _is_masked_attention(result: Result) -> bool:
-    is_fused = bool(ATTENTION.search(result.op)) and len(result.inputs) > WITHOUT_MASK
-    return is_fused or result.op == "aten._safe_softmax"
 
 
 def _understatement(result: Result) -> float:

@@ -22,7 +22,7 @@ def other_constant(record: list[Result], run: list[Result], tolerance: float) ->
     if changed := theirs.first_unknown_to(ours, tolerance):
         call, value, others = changed
         detail = f"it is given {_listed(others, call)}, and was given {value!r}"
-        found.append(Origin(Cause.OPTION, others[0], detail))
+        found.append(Origin(Cause.OPTION, others[0]._replace(module=""), detail))  # Any of their modules may be meant.
     return min(found, key=lambda origin: origin.result.step, default=None)
 
 
@@ -42,9 +42,12 @@ class _Calls:
     def first_unknown_to(self, other: "_Calls", tolerance: float) -> tuple[Result, float, list[Result]] | None:
         """Returns a call in a graph, a number of it, and the other run's calls there, none of which has that number."""
         for call in self._graphs:
-            others = other._like(call, self)
+            others, own = other._like(call, self), self._like(call, self)
+            if len(others) == len(own) and all(one.role == Role.CONSTANTS for one in (*own, *others)):
+                # Two graphs make their calls in the same order, so each has one counterpart.
+                own, others = [call], [one for one, mine in zip(others, own, strict=True) if mine is call]
             # Where the other run has fewer calls, it may have passed some of the numbers as tensors.
-            if others and len(others) >= len(self._like(call, self)):
+            if others and len(others) >= len(own):
                 known = _numbers(others)
                 for value in _numbers([call]):
                     if not any(math.isclose(value, one, rel_tol=tolerance) for one in known):

@@ -2,29 +2,28 @@
 
 from typing import Any
 
-from runner.core.stored.trace import MATRICES, Result, Role
-from runner.engine.watch.parting.causes import (
-    Cause,
-    Origin,
-    origin_of_options,
-)
-from runner.engine.watch.parting.compare import changed_options
+from runner.core.stored.trace import MATRICES, Growth, Result, Role
+from runner.engine.watch.parting.causes import Cause, Origin, origin_of_options
+from runner.engine.watch.parting.compare import Comparison, changed_options
 from runner.engine.watch.parting.findings import PHASES, Parting, Verdict
-from runner.engine.watch.parting.limits import FLOAT32_KERNELS, SLACK
-from runner.engine.watch.parting.run import Trace, distance, elements, projections
+from runner.engine.watch.parting.limits import FLIPS, FLOAT32_KERNELS, SLACK
+from runner.engine.watch.parting.run import FLOAT32, Trace, distance, elements, projections
 
 # After the detailed steps, the runs part where the loss is this many times further apart than anything was before.
 JUMP = 300
 # They also part where one step takes the weights this many times further apart, and apart by this share of that step.
+# A smaller share is inconclusive, unless it is as small as a flip's.
 WEIGHTS_JUMP, SHARE_OF_STEP = 30, 0.25
 # A schedule may follow the loss. Once the runs are this far apart, rounding may have changed one of its decisions.
 MAY_DECIDE = 1e-4
 
 
-def follow_later_steps(record: Trace, trace: Trace, detailed: int, roundoff: float, verdict: Verdict) -> None:
+def follow_later_steps(comparison: Comparison, detailed: int, verdict: Verdict) -> None:
     """Adds the distance in each step to the verdict, and any cause after the first `detailed` steps."""
-    _follow_steps(record, trace, detailed, roundoff, verdict)
-    _follow_matrices(record, trace, detailed, verdict)
+    record, trace = comparison.record.trace, comparison.run.trace
+    _follow_steps(record, trace, detailed, comparison.precision.coarsest, verdict)
+    for name in (MATRICES, ""):
+        _follow_updates(comparison, name, detailed, verdict)
     _follow_options(record, trace, detailed, verdict)
 
 
@@ -71,20 +70,33 @@ def _follow_steps(record: Trace, trace: Trace, detailed: int, roundoff: float, v
         before, last = max(before, point.get("weights", 0)), step
 
 
-def _follow_matrices(record: Trace, trace: Trace, detailed: int, verdict: Verdict) -> None:
+def _follow_updates(comparison: Comparison, name: str, detailed: int, verdict: Verdict) -> None:
     """Finds a later step whose update differs suddenly, as after a change in the backward pass or the optimizer."""
-    theirs, ours = ({one.step: one for one in of.results if one.name == MATRICES} for of in (record, trace))
-    before = 0.0
+    theirs, ours = (
+        {one.step: one for one in run.results if (one.role, one.name) == (Role.ALL_WEIGHTS, name)}
+        for run in (comparison.record, comparison.run)
+    )
+    before, flips = 0.0, FLIPS if _may_flip(comparison) else 0.0
     for step in sorted(ours.keys() & theirs.keys()):
         if verdict.parting and verdict.parting.step <= step:
             return
         apart = distance(ours[step], theirs[step]) or 0
-        if step > detailed and step - 1 in theirs:
+        if step > detailed and step - 1 in theirs and apart > max(WEIGHTS_JUMP * before, FLOAT32_KERNELS):
             moved = distance(theirs[step], theirs[step - 1]) or 0
-            if apart > max(WEIGHTS_JUMP * before, SHARE_OF_STEP * moved, FLOAT32_KERNELS):
-                evidence = f"the weights are {apart:.1e} apart, and until then they were {before:.1e} apart"
+            evidence = f"the weights are {apart:.1e} apart, and until then they were {before:.1e} apart"
+            if apart > SHARE_OF_STEP * moved:
                 verdict.parting = _jump(ours[step], evidence)
+            elif apart > flips * moved:
+                fix = f"to see whether rounding explains that, record and compare with --steps {step}"
+                verdict.doubt = verdict.doubt or f"in step {step} {evidence}; {fix}"
         before = max(before, apart)
+
+
+def _may_flip(comparison: Comparison) -> bool:
+    """Returns whether rounding can change an update suddenly: at a ReLU, a cast to half precision or the like."""
+    results = (run.results[number] for run in (comparison.record, comparison.run) for number in run.matters)
+    jumps = any(one.growth == Growth.JUMPS or one.role in (Role.GRAPH, Role.UNSEEN) for one in results)
+    return jumps or comparison.precision.coarsest > FLOAT32
 
 
 def _jump(result: Result, evidence: str) -> Parting:

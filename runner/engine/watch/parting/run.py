@@ -56,6 +56,7 @@ class Run:
     def __init__(self, trace: Trace, steps: int) -> None:
         self.trace, self.results = trace, list(trace.results)
         self.numbers: list[int] = []  # These are the results to compare, in the order in which they were made.
+        self.with_masked_rows: set[int] = set()  # These calls have a row of scores in which nothing can be attended.
         same: dict[int, int] = {}  # A plain copy stands for its source, so a move to a GPU is no difference.
         gradients: dict[str, int] = {}
         for number, result in enumerate(self.results):
@@ -71,6 +72,8 @@ class Run:
                 self.results[number] = self.results[number]._replace(growth=Growth.UNBOUNDED)
             if result.role == Role.COPY and len(inputs) == 1 and distance(result, self.results[inputs[0]]) == 0:
                 same[number] = inputs[0]
+            elif result.role == Role.MASKED_ROWS:
+                self.with_masked_rows.update([result.call] if result.norm else [])
             elif result.role not in (Role.ALL_WEIGHTS, Role.CONSTANTS):
                 self.numbers.append(number)
         self.trains = any(self.results[number].role == Role.LOSS for number in self.numbers)

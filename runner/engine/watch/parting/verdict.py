@@ -39,7 +39,7 @@ def judge(record: Trace, trace: Trace, steps: int) -> Verdict:
     elif full_at > 1:
         _judge_lineup(comparison, verdict)
     _compare_constants(comparison, detailed, verdict)
-    follow_later_steps(record, trace, detailed, comparison.precision.coarsest, verdict)
+    follow_later_steps(comparison, detailed, verdict)
     if full_at <= steps:
         fix = f"give --steps {full_at - 1}" if full_at > 1 else "give the job less work before its first step ends"
         verdict.doubt = f"a trace reached its size limit in step {full_at}, and the rest was not compared; {fix}"
@@ -118,15 +118,16 @@ def _judge_lineup(comparison: Comparison, verdict: Verdict) -> None:
 
 
 def _judge_masked_rows(comparison: Comparison, verdict: Verdict) -> None:
-    """Results may differ in wholly masked rows only if something that is made from them agrees again."""
+    """A difference behind wholly masked rows may hide another, unless a module's result then agrees again."""
     results, differing = comparison.run.results, comparison.after_masked_rows
     last = comparison.lasting_difference()
     if last is not None and (origin := after_masked_rows(comparison, last)):
-        evidence = f"it shows in {describe(results[last])}, from which nothing is made that agrees"
-        verdict.parting = Parting(origin, origin.result.step, PHASES.index(origin.result.phase), evidence)
+        if verdict.parting:  # The job's own results differ.
+            verdict.parting = Parting(origin, origin.result.step, PHASES.index(origin.result.phase))
+        verdict.doubt = f"the results differ from {describe(origin.result)} on: {origin.detail}"
     elif differing:
         text = f"{len(differing):,} results differ, from {describe(results[min(differing)])} on, as two kernels of"
-        verdict.notes.append(f"{text} attention do in rows that are wholly masked; what is made from them agrees")
+        verdict.notes.append(f"{text} attention do in rows that are wholly masked; the rows that are used agree")
 
 
 def _uncompared(run: Run, other: Run, unverified: list[Result]) -> list[Result]:

@@ -22,13 +22,14 @@ from runner.worker.pytorch.switches import VARIABLES, switches
 from runner.worker.verify.explain import CallSites
 from runner.worker.verify.op import OpTraits
 from runner.worker.verify.op import Role as OpRole
-from runner.worker.watch.ranks.sketches import to_bytes
+from runner.worker.watch.ranks.sketches import is_plain, to_bytes
 
 # These say where or by which kernel a result is computed, and not what it is. The dtype is kept with the result.
 NO_OPTIONS = frozenset(
     ["device", "dtype", "layout", "memory_format", "pin_memory", "non_blocking", "generator", "half_to_float"]
 ) | {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 FILLS = ("fill_value", "value", "s")  # An integer under one of these names may be a token, so it is not kept.
+MASKS, MASKED = ("attn_mask", "attn_bias", "bias", "self"), -5000  # A score below this number is masked.
 MAX_LISTED = 16  # An option keeps this many items of a list.
 WRAPPERS = re.compile(r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(\.|$)")
 
@@ -126,6 +127,16 @@ def role_of(traits: OpTraits, bound: Kwargs) -> Role:
     if traits.role is OpRole.RANDOM or (drops_out and bound.get("train", True)):
         return Role.RANDOM
     return Role.COPY if traits.casts else Role.OP
+
+
+def has_masked_row(traits: OpTraits, bound: Kwargs) -> Tensor | None:
+    """Returns 1.0 or 0.0 on the device, for a softmax or for an attention that has a mask. It does not wait."""
+    if traits.is_backward or not ("attention" in traits.name or traits.name in ("_softmax", "_safe_softmax")):
+        return None
+    mask = next((bound[name] for name in MASKS if isinstance(bound.get(name), Tensor)), None)
+    if mask is None or not (is_plain(mask) and mask.is_floating_point() and mask.numel()):
+        return None
+    return (mask.detach().amax(bound.get("dim", -1)) < MASKED).any().float()
 
 
 @cache

@@ -112,6 +112,8 @@ class Tracer:
         if traits.writes_partially and traits.written == ("self",) and self._tensors.may_be_unwritten(bound["self"]):
             unread, role = unread | {"self"}, Role.PART
         self._calls += 1
+        if (masked := describe.has_masked_row(traits, bound)) is not None:
+            self._tensors.add(call._replace(call=self._calls, role=Role.MASKED_ROWS), masked)
         return self._tensors.reading(call, [value for name, value in bound.items() if name not in unread])._replace(
             call=self._calls,
             role=role,
