@@ -110,14 +110,15 @@ def _among_unpaired(comparison: Comparison, seen: Result, own: list[Result], oth
     """Looks for the cause among the results before `seen` that could not be paired, in the run and in the record."""
     unpaired = set(map(id, own))
     fused = [next((one for one in results if "attention" in one.op), None) for results in (own, other)]
+    only_one_is_fused = fused.count(None) == 1
     # Plain attention makes other views of the same tensors than a fused one does.
-    data = (Role.INPUT,) if fused.count(None) == 1 else (Role.INPUT, Role.PART)
+    data = (Role.INPUT,) if only_one_is_fused else (Role.INPUT, Role.PART)
     for result in own:
         if result.role in data and elements(result) > 1:
             twins = [one for one in other if one.role == result.role and bool(one.roundoff) == bool(result.roundoff)]
             is_first = not any(id(comparison.run.results[at]) in unpaired for at in result.inputs)
-            shapes = [twin.shape for twin in twins]
             if is_first and twins and all(distance(result, twin) != 0 for twin in twins):
+                shapes = [twin.shape for twin in twins]
                 detail = "" if result.shape in shapes else f"its shape is {result.shape}, and was {shapes[0]}"
                 return Origin(Cause.DATA, result, detail)
     drawn = next((result for result in own if result.role == Role.RANDOM), None)
@@ -129,7 +130,7 @@ def _among_unpaired(comparison: Comparison, seen: Result, own: list[Result], oth
         if lower := next((one for one in results if asked_for(one) > comparison.precision.allowed(one)), None):
             where = lower if results is own else seen
             return Origin(Cause.OPTION, where, f"only {whose} computes in {_precision(lower)}")
-    if fused.count(None) == 1 and not any(one.role in (Role.GRAPH, Role.UNSEEN) for one in (*own, *other)):
+    if only_one_is_fused and not any(one.role in (Role.GRAPH, Role.UNSEEN) for one in (*own, *other)):
         where = fused[0] or next((one for one in own if one.growth == Growth.PRODUCT), seen)
         whose = "this run" if fused[0] else "the record"
         return Origin(Cause.PATH, where, f"only {whose} has a fused attention; compare the scales and the masks")

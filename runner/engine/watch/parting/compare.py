@@ -43,7 +43,8 @@ class Comparison:
         )
         self.received: list[Difference] = []  # These are unexplained, unless other ranks have sent such differences.
         self.sent: dict[int, float] = defaultdict(float)  # This has the largest distance that was sent in each step.
-        self.after_masked_rows: set[int] = set()  # These may differ in such rows alone, so later results decide.
+        # These results differ, but perhaps only in rows that an attention mask hides wholly. Later results decide.
+        self.after_masked_rows: set[int] = set()
         self._agreed: list[int] = []  # These tensors of modules were held to a limit, and are within it.
         self._levels: dict[Run, dict[int, float]] = {record: {}, run: {}}  # These are measured or likely distances.
         self._ambient = self._scalars = 0.0
@@ -58,7 +59,7 @@ class Comparison:
     @property
     def number_tolerance(self) -> float:
         """The relative difference that rounding explains in a number, which the job may have read from a tensor."""
-        return SAME_NUMBER + min(SLACK * self._scalars, MAX_READ_NUMBER)
+        return _number_tolerance(SLACK * self._scalars)
 
     def changed_options(self, ours: Result, theirs: Result) -> dict[str, tuple[Any, Any]]:
         return changed_options(ours, theirs, SLACK * self._scalars)
@@ -72,9 +73,10 @@ class Comparison:
         return [result for result in results if result.role in COMPUTED and result.call not in verified]
 
     def lasting_difference(self) -> int | None:
-        """Returns the first result that may differ in masked rows, if no module makes one that agrees of it.
+        """Returns the first result that may differ in masked rows, and that no later result has cleared.
 
-        A loss that agrees shows little, as it is a mean. Nor does anything that follows a token or an optimizer's step.
+        A result is cleared if a module computes a tensor from it that agrees in both runs. A loss does not count, as
+        a mean hides much. Nor does a tensor that depends on it only through a token or an optimizer's step.
         """
         results, cleared = self.run.results, set(self._agreed)
         for number in reversed(self.run.numbers):
@@ -118,9 +120,9 @@ class Comparison:
         self._accept(number, counterpart, found)
 
     def _may_differ_in_masked_rows(self, found: Difference) -> bool:
-        """Returns whether nothing has agreed since an attention that has wholly masked rows and no counterpart.
+        """Returns whether a difference may come from two kernels of attention that fill wholly masked rows differently.
 
-        Each kernel gives something else in such rows, which padding on the left makes.
+        Padding on the left makes such rows. No result between that attention and this one may have agreed.
         """
         assert found.ours is not None and found.theirs is not None
         ours, theirs = self.run.results[found.ours], self.record.results[found.theirs]
@@ -251,9 +253,13 @@ def changed_options(ours: Result, theirs: Result, explained: float) -> dict[str,
     """Returns each option that differs by more than is explained, with its values in the record and in the run."""
     if ours.options == theirs.options:
         return {}
-    tolerance = SAME_NUMBER + min(explained, MAX_READ_NUMBER)
+    tolerance = _number_tolerance(explained)
     pairs = {name: (theirs.options[name], ours.options[name]) for name in ours.options if name in theirs.options}
     return {name: pair for name, pair in pairs.items() if not _same(*pair, tolerance)}
+
+
+def _number_tolerance(explained: float) -> float:
+    return SAME_NUMBER + min(explained, MAX_READ_NUMBER)
 
 
 def _understatement(result: Result) -> float:

@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runner.core.stored.trace import Result
-from runner.engine.watch.parting.causes import (
-    Origin,
-)
+from runner.engine.watch.parting.causes import Origin
 
 # In a step, a cause on one rank comes before its effect on the others, and the forward pass before the rest.
 PHASES = ("forward", "backward", "optimizer", "received")

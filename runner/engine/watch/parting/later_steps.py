@@ -12,7 +12,7 @@ from runner.engine.watch.parting.run import FLOAT32, Trace, distance, elements, 
 # After the detailed steps, the runs part where the loss is this many times further apart than anything was before.
 JUMP = 300
 # They also part where one step takes the weights this many times further apart, and apart by this share of that step.
-# A smaller share is inconclusive, unless it is as small as a flip's.
+# A smaller share is inconclusive, unless rounding explains it by taking a ReLU or the like the other way.
 WEIGHTS_JUMP, SHARE_OF_STEP = 30, 0.25
 # A schedule may follow the loss. Once the runs are this far apart, rounding may have changed one of its decisions.
 MAY_DECIDE = 1e-4
@@ -22,8 +22,9 @@ def follow_later_steps(comparison: Comparison, detailed: int, verdict: Verdict) 
     """Adds the distance in each step to the verdict, and any cause after the first `detailed` steps."""
     record, trace = comparison.record.trace, comparison.run.trace
     _follow_steps(record, trace, detailed, comparison.precision.coarsest, verdict)
+    flips = FLIPS if _may_flip(comparison) else 0.0
     for name in (MATRICES, ""):
-        _follow_updates(comparison, name, detailed, verdict)
+        _follow_updates(comparison, name, flips, detailed, verdict)
     _follow_options(record, trace, detailed, verdict)
 
 
@@ -70,13 +71,16 @@ def _follow_steps(record: Trace, trace: Trace, detailed: int, roundoff: float, v
         before, last = max(before, point.get("weights", 0)), step
 
 
-def _follow_updates(comparison: Comparison, name: str, detailed: int, verdict: Verdict) -> None:
-    """Finds a later step whose update differs suddenly, as after a change in the backward pass or the optimizer."""
+def _follow_updates(comparison: Comparison, name: str, flips: float, detailed: int, verdict: Verdict) -> None:
+    """Finds a later step whose update differs suddenly, as after a change in the backward pass or the optimizer.
+
+    `flips` is the share of an update by which rounding alone may change it.
+    """
     theirs, ours = (
         {one.step: one for one in run.results if (one.role, one.name) == (Role.ALL_WEIGHTS, name)}
         for run in (comparison.record, comparison.run)
     )
-    before, flips = 0.0, FLIPS if _may_flip(comparison) else 0.0
+    before = 0.0
     for step in sorted(ours.keys() & theirs.keys()):
         if verdict.parting and verdict.parting.step <= step:
             return

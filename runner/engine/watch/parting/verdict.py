@@ -4,14 +4,7 @@ import math
 from collections import Counter
 
 from runner.core.stored.trace import Result, Role
-from runner.engine.watch.parting.causes import (
-    Cause,
-    Origin,
-    after_masked_rows,
-    code_of,
-    describe,
-    find_origin,
-)
+from runner.engine.watch.parting.causes import Cause, Origin, after_masked_rows, code_of, describe, find_origin
 from runner.engine.watch.parting.compare import Comparison, Difference
 from runner.engine.watch.parting.constants import other_constant
 from runner.engine.watch.parting.findings import PHASES, Parting, Verdict
@@ -55,12 +48,14 @@ def judge(record: Trace, trace: Trace, steps: int) -> Verdict:
 
 
 def _compare_constants(comparison: Comparison, detailed: int, verdict: Verdict) -> None:
-    """A number in a compiled graph is the cause, unless the runs have parted before that graph was first called."""
+    """Names a changed float in a compiled graph as the cause, unless the runs have parted before its first call."""
+    if not (verdict.first_bits or verdict.parting):
+        return
     last = verdict.parting.step if verdict.parting else detailed
     if verdict.parting and verdict.parting.origin.cause not in (Cause.RESULT, Cause.PATH):
         last -= 1
     record, run = ([one for one in run.results if one.step <= last] for run in (comparison.record, comparison.run))
-    if (verdict.first_bits or verdict.parting) and (origin := other_constant(record, run, comparison.number_tolerance)):
+    if origin := other_constant(record, run, comparison.number_tolerance):
         verdict.parting = Parting(origin, origin.result.step, PHASES.index("forward"))
 
 
@@ -118,7 +113,7 @@ def _judge_lineup(comparison: Comparison, verdict: Verdict) -> None:
 
 
 def _judge_masked_rows(comparison: Comparison, verdict: Verdict) -> None:
-    """A difference behind wholly masked rows may hide another, unless a module's result then agrees again."""
+    """Makes the verdict inconclusive if results differ after wholly masked rows, and never agree again."""
     results, differing = comparison.run.results, comparison.after_masked_rows
     last = comparison.lasting_difference()
     if last is not None and (origin := after_masked_rows(comparison, last)):

@@ -25,7 +25,7 @@ ZEROED = [(torch, "zeros"), (torch, "zeros_like"), (Tensor, "new_zeros")]
 class GuardedAllocations:
     def __init__(self) -> None:
         self._guards: list[Tensor] = []
-        self._overwritten = 0  # This counts among the guards that were not kept.
+        self._overwritten = 0  # This counts the overwritten guards that are no longer kept.
         self._active = False  # A module that is imported during the call may keep a replaced function.
 
     @contextmanager

@@ -130,7 +130,7 @@ def role_of(traits: OpTraits, bound: Kwargs) -> Role:
 
 
 def has_masked_row(traits: OpTraits, bound: Kwargs) -> Tensor | None:
-    """Returns 1.0 or 0.0 on the device, for a softmax or for an attention that has a mask. It does not wait."""
+    """Returns whether a softmax or an attention has a wholly masked row, as 1.0 or 0.0 that stays on the device."""
     if traits.is_backward or not ("attention" in traits.name or traits.name in ("_softmax", "_safe_softmax")):
         return None
     mask = next((bound[name] for name in MASKS if isinstance(bound.get(name), Tensor)), None)
